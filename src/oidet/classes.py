@@ -1,0 +1,132 @@
+"""The classes of a dataset or a model, and their hierarchy."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from difflib import get_close_matches
+from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+import numpy as np
+
+from oidet.errors import InputError
+from oidet.ragged import Ragged, offsets_of
+
+MAX_CLASSES = 32_000  # class indices are int16
+
+
+def spelling(text: str) -> str:
+    """What is left of an id or a name when letter case and word separators are set aside."""
+    return " ".join(text.casefold().replace("_", " ").split())
+
+
+@dataclass(frozen=True)
+class Classes:
+    ids: tuple[str, ...]
+    names: tuple[str, ...]
+    edges: tuple[tuple[int, int], ...] = ()
+    """(child, parent) indices. A class may have several parents."""
+    numbers: tuple[int, ...] = ()
+    """COCO's category ids, where the data came with them."""
+
+    def __post_init__(self) -> None:
+        if len(self.ids) > MAX_CLASSES:
+            raise InputError(f"There are {len(self.ids):,} classes; the limit is {MAX_CLASSES:,}.")
+
+    @classmethod
+    def named(cls, names: Iterable[str]) -> "Classes":
+        """Classes that are known by name alone. The first of several spellings stands for all."""
+        first: dict[str, str] = {}
+        for name in names:
+            first.setdefault(spelling(name), name)
+        ids = tuple(first[key] for key in sorted(first))
+        return cls(ids, ids)
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Classes":
+        edges = tuple((child, parent) for child, parent in plain["edges"])
+        return cls(tuple(plain["ids"]), tuple(plain["names"]), edges, tuple(plain["numbers"]))
+
+    def to_plain(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def candidates(self, text: str) -> list[int]:
+        """The classes that `text` may mean: by id, else by name, else by either's spelling."""
+        exact_id, exact_name, loose = self._lookups
+        return exact_id.get(text) or exact_name.get(text) or loose.get(spelling(text), [])
+
+    def find(self, text: str) -> int:
+        found = self.candidates(text)
+        if len(found) > 1:
+            ids = " and ".join(self.ids[i] for i in found)
+            raise InputError(f"the name {text!r} belongs to both {ids}; use the id")
+        if not found:
+            close = get_close_matches(text[:200], self.names, 1, 0.75)
+            hint = f" (did you mean {close[0]!r}?)" if close else ""
+            raise InputError(f"unknown class {text!r}, not among the {len(self)} listed{hint}")
+        return found[0]
+
+    def indices_in(self, other: "Classes", *, by_name: bool = False) -> np.ndarray:
+        """Each class's index in `other` by id, or -1. With `by_name`, a name will do too."""
+
+        def index(class_id: str, name: str) -> int:
+            found = [i for i in other.candidates(class_id) if by_name or same(i, class_id)]
+            found = found or (other.candidates(name) if by_name else [])
+            return found[0] if len(found) == 1 else -1
+
+        def same(i: int, class_id: str) -> bool:
+            return spelling(other.ids[i]) == spelling(class_id)
+
+        return np.array(list(map(index, self.ids, self.names)), np.int16)
+
+    @cached_property
+    def ancestors(self) -> Ragged:
+        """For each class, itself and then all classes above it."""
+        return self._reach(self.edges)
+
+    @cached_property
+    def descendants(self) -> Ragged:
+        """For each class, itself and then all classes below it."""
+        return self._reach([(parent, child) for child, parent in self.edges])
+
+    def with_descendants(self, wanted: Sequence[str]) -> np.ndarray:
+        """Sorted indices of the classes with these ids or names, and of all below them."""
+        return np.unique(self.descendants.expand(np.array([self.find(w) for w in wanted]))[1])
+
+    def subset(self, keep: np.ndarray) -> "Classes":
+        new = {old: i for i, old in enumerate(keep.tolist())}
+        return Classes(
+            tuple(self.ids[i] for i in new),
+            tuple(self.names[i] for i in new),
+            tuple((new[a], new[b]) for a, b in self.edges if a in new and b in new),
+            tuple(self.numbers[i] for i in new if self.numbers),
+        )
+
+    @cached_property
+    def _lookups(self) -> list[dict[str, list[int]]]:
+        lookups: list[dict[str, list[int]]] = [{}, {}, {}]
+        for i, (class_id, name) in enumerate(zip(self.ids, self.names, strict=True)):
+            lookups[0].setdefault(class_id, []).append(i)
+            lookups[1].setdefault(name, []).append(i)
+            for key in {spelling(class_id), spelling(name)}:
+                lookups[2].setdefault(key, []).append(i)
+        return lookups
+
+    def _reach(self, edges: Iterable[tuple[int, int]]) -> Ragged:
+        links: dict[int, list[int]] = {i: [] for i in range(len(self))}
+        for source, target in edges:
+            links[source].append(target)
+        reached: dict[int, set[int]] = defaultdict(set)
+        try:
+            for i in TopologicalSorter(links).static_order():
+                reached[i] = set(links[i]).union(*(reached[j] for j in links[i]))
+        except CycleError as error:
+            loop = " > ".join(self.names[i] for i in error.args[1])
+            raise InputError(f"the hierarchy has a cycle: {loop}") from None
+        pairs = [(i, j) for i in links for j in (i, *sorted(reached[i]))]
+        owner, items = np.array(pairs, np.int16).reshape(-1, 2).T
+        return Ragged(offsets_of(owner, len(self)), items.copy())

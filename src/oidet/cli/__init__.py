@@ -1,0 +1,1 @@
+"""The only code that sees Hydra or command-line arguments."""

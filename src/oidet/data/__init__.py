@@ -1,0 +1,1 @@
+"""Datasets on disk: finding, fetching, indexing and checking them. No torch."""

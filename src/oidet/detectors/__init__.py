@@ -1,0 +1,1 @@
+"""torchvision's three detectors, computing what MMDetection's compute."""

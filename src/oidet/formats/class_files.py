@@ -1,0 +1,108 @@
+"""Class lists, and Google's nested hierarchy."""
+
+import csv
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from oidet.classes import Classes
+from oidet.errors import InputError
+from oidet.formats.json_file import read_json
+from oidet.formats.table import Column, Source, Table, read_table
+
+MAX_DEPTH = 100
+HierarchySource: TypeAlias = str | PathLike[str] | Mapping[str, Any]
+
+_ID = Column("LabelName", aliases=("mid", "label", "class id", "label id", "id", "class"))
+_NAME = Column("DisplayName", aliases=("name", "class name", "description"))
+_NUMBER = Column("Number", aliases=("index",), required=False, may_be_empty=True)
+
+
+class Tree(NamedTuple):
+    source: str
+    links: list[tuple[str, str | None]]
+    """(class, parent) as the file spells them. Classes below the root have no parent."""
+
+
+def read_classes(source: Source) -> Classes:
+    """Ids and names, or names alone. A third column of numbers from 1, as in TSD's
+    `cls-label-description.csv`, gives the order."""
+    table = read_table(source, "classes", (_ID, _NAME, _NUMBER), header_optional=True)
+    ids = table.text[_ID.name].rows()
+    names = table.text.get(_NAME.name, table.text[_ID.name]).rows()
+    if not ids:
+        raise InputError(f"{table.name} lists no classes.")
+    if len(repeats := np.flatnonzero(table.text[_ID.name].codes != np.arange(len(ids)))):
+        raise table.refusal(repeats[0], f"the class {ids[repeats[0]]!r} is listed twice")
+    order = _numbered_order(table, len(ids))
+    return Classes(tuple(ids[i] for i in order), tuple(names[i] for i in order))
+
+
+def _numbered_order(table: Table, count: int) -> list[int]:
+    cells = table.text[_NUMBER.name].rows() if _NUMBER.name in table.text else []
+    if not cells or not all(map(str.isdecimal, cells)):
+        return list(range(count))
+    numbers = [int(cell) for cell in cells]
+    order = sorted(range(count), key=numbers.__getitem__)
+    for place, row in enumerate(order, min(1, *numbers)):
+        if numbers[row] != place:
+            cause = f"the third column must number the classes, but has {numbers[row]} for {place}"
+            raise table.refusal(row, cause)
+    return order
+
+
+def read_tree(source: HierarchySource) -> Tree:
+    """Follow `Subcategory`, never `Part`, and skip the root."""
+    name = "hierarchy" if isinstance(source, Mapping) else str(source)
+    tree = Tree(name, [])
+
+    def fields(node: Any) -> tuple[str, list[Any]]:
+        keys = {str(k).casefold(): v for k, v in node.items()} if isinstance(node, Mapping) else {}
+        label, children = keys.get("labelname"), keys.get("subcategory") or []
+        if not isinstance(label, str) or not isinstance(children, list):
+            raise InputError(
+                f"{name}: each entry needs a LabelName and may have a Subcategory list, "
+                f"but one is {str(node)[:80]}"
+            )
+        return label.strip(), children
+
+    def walk(children: list[Any], parent: str | None, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise InputError(f"{name} is nested deeper than the limit of {MAX_DEPTH} levels.")
+        for label, below in map(fields, children):
+            tree.links.append((label, parent))
+            walk(below, label, depth + 1)
+
+    walk(fields(source if isinstance(source, Mapping) else read_json(Path(source)))[1], None, 0)
+    return tree
+
+
+def with_hierarchy(classes: Classes, tree: Tree) -> Classes:
+    try:
+        index = {label: classes.find(label) for label, _ in tree.links}
+        edges = {(index[child], index[parent]) for child, parent in tree.links if parent}
+        linked = replace(classes, edges=tuple(sorted(edges)))
+        linked.ancestors  # noqa: B018 - finds cycles while the file can still be named
+    except InputError as error:
+        raise InputError(f"{tree.source}: {error}.") from None
+    return linked
+
+
+def write_classes(path: Path, classes: Classes) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, lineterminator="\n").writerows(zip(classes.ids, classes.names, strict=True))
+
+
+def write_hierarchy(path: Path, classes: Classes) -> None:
+    def node(i: int) -> dict[str, Any]:
+        below = [node(child) for child, parent in classes.edges if parent == i]
+        return {"LabelName": classes.ids[i]} | ({"Subcategory": below} if below else {})
+
+    tops = sorted(set(range(len(classes))) - {child for child, _ in classes.edges})
+    root = {"LabelName": "/m/0bl9f", "Subcategory": [node(i) for i in tops]}
+    path.write_text(json.dumps(root, indent=1), encoding="utf-8")

@@ -1,0 +1,130 @@
+"""Delimited text as people save it: finding the header, and cutting the rest into blocks."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+
+from oidet.errors import InputError
+
+DELIMITERS = ",;\t| "
+TITLE_LINES = 50
+BLOCK_BYTES = 4 << 20
+MAX_LINE_BYTES = 64 << 20
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """The file's bytes, decompressed if its name says so. Failures become an `InputError`."""
+    if not path.is_file():
+        state = "is not a regular file" if path.exists() else "does not exist"
+        raise InputError(f"{path} {state}.")
+    try:
+        with pa.input_stream(path, compression="detect") as stream:
+            yield stream
+    except UnicodeDecodeError:
+        raise not_text(path) from None
+    except (OSError, csv.Error) as error:
+        raise InputError(f"{path} cannot be read; it may be truncated or damaged: {error}") from None
+
+
+def not_text(source: object) -> InputError:
+    return InputError(f"{source} is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8').")
+
+
+@dataclass(frozen=True)
+class Delimited:
+    path: Path
+    delimiter: str
+    header: tuple[str, ...]
+    """Without a header row, one empty name for each column."""
+    skipped_bytes: int
+    skipped_lines: int
+
+    def blocks(self) -> Iterator[bytes]:
+        """The data, in pieces that end with a line."""
+        with opened(self.path) as stream:
+            stream.read(self.skipped_bytes)
+            rest = b""
+            while more := stream.read(BLOCK_BYTES):
+                end = (more.rfind(b"\n") + 1) or (more.rfind(b"\r") + 1)
+                if end:
+                    yield b"".join([rest, memoryview(more)[:end]])
+                    rest = b""
+                rest += more[end:]
+                if len(rest) > MAX_LINE_BYTES:
+                    raise InputError(f"{self.path} has a line longer than the limit of 64 MB.")
+            if rest:
+                yield rest
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Each data row with its line number. Slow; this is how a message finds its row."""
+        csv.field_size_limit(MAX_LINE_BYTES)
+        with opened(self.path) as stream:
+            stream.read(self.skipped_bytes)
+            text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
+            reader = csv.reader(text, delimiter=self.delimiter)
+            for cells in reader:
+                if _filled(cells) and tuple(cell.strip() for cell in cells) != self.header:
+                    yield self.skipped_lines + reader.line_num, cells
+
+    def line_of(self, row: int) -> int:
+        return next(islice(self.rows(), row, None))[0]
+
+    def ends_with_line_break(self) -> bool:
+        """Compressed files count as ending well: their truncation is found when they are read."""
+        with self.path.open("rb") as file:
+            file.seek(-1, io.SEEK_END)
+            return file.read() in b"\r\n" or self.path.suffix in {".gz", ".bz2", ".zst", ".lz4"}
+
+
+def first_lines(path: Path) -> list[str]:
+    """Enough of the file's start to find its header. Encoded again, the lines keep their size."""
+    with opened(path) as stream:
+        lines = stream.read(1 << 20).splitlines(keepends=True)
+        whole = lines[:-1] if stream.read(1) else lines
+        if b"\0" in b"".join(whole[:2]):
+            raise not_text(path)
+        return [line.decode() for line in whole[: 2 * TITLE_LINES]]
+
+
+def cells_of(line: str, delimiter: str) -> list[str]:
+    text = line.lstrip("\ufeff")[:100_000]
+    cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=delimiter != " "), [])
+    return [cell.strip() for cell in cells]
+
+
+def with_header(
+    path: Path, lines: list[str], is_header: Callable[[list[str]], bool]
+) -> Delimited | None:
+    for number, line in enumerate(lines[:TITLE_LINES], 1):
+        for delimiter in DELIMITERS:
+            if is_header(cells := cells_of(line, delimiter)):
+                skipped = len("".join(lines[:number]).encode())
+                return Delimited(path, delimiter, tuple(cells), skipped, number)
+    return None
+
+
+def without_header(path: Path, lines: list[str]) -> Delimited:
+    """Take the delimiter that parts the most lines. Lines above the first of those are a title."""
+    filled = [line for line in lines if line.strip()]
+    parted = {d: [x for x in filled if _filled(cells_of(x, d)) > 1] for d in DELIMITERS.strip(" ")}
+    delimiter = max(parted, key=lambda d: len(parted[d]))
+    if 2 * len(parted[delimiter]) < len(filled):
+        delimiter, width, title = "\t", 1, 0
+    else:
+        widths = Counter(len(cells_of(line, delimiter)) for line in parted[delimiter])
+        width, title = widths.most_common(1)[0][0], lines.index(parted[delimiter][0])
+    mark = 3 if not title and lines[0].startswith("\ufeff") else 0
+    return Delimited(path, delimiter, ("",) * width, mark + len("".join(lines[:title]).encode()), title)
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)

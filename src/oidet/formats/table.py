@@ -1,0 +1,298 @@
+"""The one reader for tables: files, DataFrames and mappings of arrays, with columns found by name.
+
+The path that a clean file takes calls neither `pyarrow.array` nor `to_numpy`. Both import pandas,
+which would be a quarter of the time that `oidet score` needs.
+"""
+
+import logging
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from oidet.errors import InputError
+from oidet.formats import delimited
+from oidet.formats.delimited import Delimited
+from oidet.threads import THREADS
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+log = logging.getLogger(__name__)
+
+Source: TypeAlias = "str | PathLike[str] | pd.DataFrame | Mapping[str, Any]"
+_NUMBER = r"(?i)^[-+]?(\d+\.?\d*(e[-+]?\d+)?|\.\d+(e[-+]?\d+)?|nan|inf|infinity)$"
+
+
+class Column(NamedTuple):
+    name: str
+    number: bool = False
+    aliases: tuple[str, ...] = ()
+    required: bool = True
+    may_be_empty: bool = False
+
+
+class Text(NamedTuple):
+    """A text column: row i holds `values[codes[i]]`. Values are in order of first appearance."""
+
+    codes: np.ndarray
+    values: list[str]
+
+    def first_row(self, code: int) -> int:
+        return int(np.argmax(self.codes == code))
+
+    def rows(self) -> list[str]:
+        return [self.values[code] for code in self.codes]
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    text: dict[str, Text]
+    numbers: dict[str, np.ndarray]
+    """Finite float64."""
+    file: Delimited | None = None
+
+    def refusal(self, row: int | np.integer, cause: str) -> InputError:
+        """An error about a data row, numbered as an editor would; by position if in memory."""
+        number = self.file.line_of(int(row)) if self.file else row
+        return InputError(f"{self.name}, row {number}: {cause}.")
+
+    def parse_numbers(self, cells: pa.Array, column: Column) -> np.ndarray:
+        """Text with a cell for each row, as finite numbers."""
+        try:
+            return self.finite(np.from_dlpack(_from_text(cells, column)), column)
+        except _BadCell as bad:
+            raise self.refusal(bad.row, bad.cause) from None
+
+    def finite(self, values: np.ndarray, column: Column) -> np.ndarray:
+        if not (finite := np.isfinite(values)).all():
+            row = finite.argmin()
+            state = "NaN or missing" if np.isnan(values[row]) else "infinite"
+            raise self.refusal(row, f"{column.name} is {state}")
+        return values
+
+
+class _BadCell(Exception):
+    def __init__(self, row: int, cause: str) -> None:
+        self.row, self.cause = row, cause
+
+
+def read_table(
+    source: Source, what: str, *layouts: Sequence[Column], header_optional: bool = False
+) -> Table:
+    """Read the first of `layouts` that fits. `what` names the table where it has no path.
+
+    A file without a header, where that is allowed, has its columns in the layout's order.
+    """
+    file, parts = None, []
+    if isinstance(source, str | PathLike):
+        name = str(source)
+        file, columns = _open(Path(source), layouts, header_optional)
+        batches = _file_batches(file, columns) if file else iter(())
+    else:
+        name, header = what, [str(key) for key in source]
+        found = _locate(name, header, layouts)
+        if found is None:
+            raise _no_header(name, [header], layouts)
+        columns, batches = found, _memory_batches(name, source, found)
+    try:
+        for batch in batches:
+            parts.append(batch)
+    except _BadCell as bad:
+        before = sum(len(next(iter(part.values()))) for part in parts)
+        raise Table(name, {}, {}, file).refusal(before + bad.row, bad.cause) from None
+    table = Table(name, {}, {}, file)
+    for column in columns.values():
+        pieces = [part.pop(column.name) for part in parts]
+        if column.number:
+            values = np.concatenate([[], *map(np.from_dlpack, pieces)])
+            table.numbers[column.name] = table.finite(values, column)
+        else:
+            text = table.text[column.name] = _joined_text(pieces)
+            if not column.may_be_empty and "" in text.values:
+                row = text.first_row(text.values.index(""))
+                raise table.refusal(row, f"{column.name} is missing")
+        del pieces
+        pa.default_memory_pool().release_unused()
+    return table
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _locate(
+    name: str, header: Sequence[str], layouts: Sequence[Sequence[Column]]
+) -> dict[int, Column] | None:
+    """The position of each column of the first layout that `header` satisfies."""
+    keys = [_key(cell) for cell in header]
+    for layout in layouts:
+        spelt = {
+            column: next((k for k in map(_key, (column.name, *column.aliases)) if k in keys), None)
+            for column in layout
+        }
+        if all(key or not column.required for column, key in spelt.items()):
+            for column, key in spelt.items():
+                if key and keys.count(key) > 1:
+                    raise InputError(f"{name} has two columns named {column.name}.")
+            return {keys.index(key): column for column, key in spelt.items() if key}
+    return None
+
+
+def _no_header(name: str, rows: list[list[str]], layouts: Sequence[Sequence[Column]]) -> InputError:
+    def missing(layout: Sequence[Column], row: list[str]) -> list[str]:
+        return [c.name for c in layout if c.required and not _locate(name, row, [[c]])]
+
+    wanted = " or ".join(",".join(c.name for c in layout if c.required) for layout in layouts)
+    closest = min((missing(layouts[0], row) for row in rows), key=len)
+    return InputError(f"{name} lacks the column(s) {', '.join(closest)}. Expected: {wanted}.")
+
+
+def _open(
+    path: Path, layouts: Sequence[Sequence[Column]], header_optional: bool
+) -> tuple[Delimited | None, dict[int, Column]]:
+    lines = delimited.first_lines(path)
+    if not "".join(lines).strip("\ufeff \t\r\n"):
+        if path.stat().st_size >= 1 << 20:
+            raise InputError(f"{path} is not a table: its first megabyte has no header.")
+        return None, dict(enumerate(layouts[0]))
+    file = delimited.with_header(path, lines, lambda row: bool(_locate(str(path), row, layouts)))
+    if file:
+        return file, _locate(str(path), file.header, layouts) or {}
+    if not header_optional:
+        rows = [delimited.cells_of(line, d) for line in lines[:10] for d in delimited.DELIMITERS]
+        raise _no_header(str(path), rows, layouts)
+    file = delimited.without_header(path, lines)
+    if title := "".join(lines[: file.skipped_lines]).strip("\ufeff \t\r\n,;|"):
+        log.warning("%s: taking %r as a title, not as data.", path, title)
+    return file, dict(zip(range(len(file.header)), layouts[0], strict=False))
+
+
+def _file_batches(file: Delimited, columns: dict[int, Column]) -> Iterator[dict[str, pa.Array]]:
+    with ThreadPoolExecutor(THREADS) as pool:
+        pending: deque[Future[dict[str, pa.Array]]] = deque()
+        for block in file.blocks():
+            pending.append(pool.submit(_parse, block, file, columns))
+            if len(pending) > 2 * THREADS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _parse(block: bytes, file: Delimited, columns: dict[int, Column]) -> dict[str, pa.Array]:
+    """Parse numbers directly where the block allows it, and as text to be tidied where not."""
+
+    def read(types: dict[int, pa.DataType], on_ragged: Any = None) -> dict[int, pa.Array]:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(block),
+            pyarrow.csv.ReadOptions(
+                column_names=[str(i) for i in range(len(file.header))],
+                use_threads=False,
+                block_size=len(block) + 1,
+            ),
+            pyarrow.csv.ParseOptions(delimiter=file.delimiter, invalid_row_handler=on_ragged),
+            pyarrow.csv.ConvertOptions(
+                column_types={str(i): kind for i, kind in types.items()},
+                include_columns=[str(i) for i in types],
+                null_values=[],
+            ),
+        )
+        pieces = {i: table[str(i)] for i in types}
+        return {i: p.chunk(0) if p.num_chunks == 1 else p.combine_chunks() for i, p in pieces.items()}
+
+    text = pa.dictionary(pa.int32(), pa.string())
+    with suppress(pa.ArrowInvalid):
+        cells = read({i: pa.float64() if c.number else text for i, c in columns.items()})
+        # A blank row or a repeated header fails to parse as numbers, if there are any.
+        first = min(columns)
+        if any(c.number for c in columns.values()) or {"", file.header[first]}.isdisjoint(
+            value.strip() for value in cells[first].dictionary.to_pylist()
+        ):
+            return {column.name: cells[i] for i, column in columns.items()}
+    try:
+        block.decode()
+        cells = read(
+            dict.fromkeys(range(len(file.header)), pa.string()),
+            lambda row: "error" if row.text.strip(delimited.DELIMITERS + '"') else "skip",
+        )
+    except UnicodeDecodeError:
+        raise delimited.not_text(file.path) from None
+    except pa.ArrowInvalid as error:
+        raise _ragged(file, error) from None
+    cells = {i: pc.utf8_trim_whitespace(cell) for i, cell in cells.items()}
+    blank = reduce(pc.and_, (pc.equal(cell, "") for cell in cells.values()))
+    header = reduce(pc.and_, (pc.equal(cell, file.header[i]) for i, cell in cells.items()))
+    data = pc.invert(pc.or_(blank, header))  # joined files repeat their header
+    return {c.name: _from_text(cells[i].filter(data), c) for i, c in columns.items()}
+
+
+def _ragged(file: Delimited, error: Exception) -> InputError:
+    width = len(file.header)
+    for line, cells in file.rows():
+        if len(cells) != width:
+            hint = "the file may be truncated"
+            if len(cells) > width:
+                hint = f"put a value that contains {file.delimiter!r} in double quotes"
+            return InputError(f"{file.path}, row {line}: {len(cells)} values, not {width}; {hint}.")
+    return InputError(f"{file.path} cannot be read as a table: {error}")
+
+
+def _from_text(cells: pa.Array, column: Column) -> pa.Array:
+    if not column.number:
+        return cells.dictionary_encode()
+    try:
+        return pc.replace_substring(cells, ",", ".").cast(pa.float64())
+    except pa.ArrowInvalid:
+        plain = pc.replace_substring(pc.utf8_lower(cells), ",", ".")
+    for word, digit in (("true", "1"), ("false", "0")):
+        plain = pc.if_else(pc.equal(plain, word), digit, plain)
+    row = pc.index(pc.match_substring_regex(plain, _NUMBER), False).as_py()
+    if row >= 0:
+        cell = cells[row].as_py()
+        cause = f"is {cell[:40]!r}, not a number" if cell else "is missing"
+        raise _BadCell(row, f"{column.name} {cause}")
+    return plain.cast(pa.float64())
+
+
+def _memory_batches(
+    name: str, source: Any, columns: dict[int, Column]
+) -> Iterator[dict[str, pa.Array]]:
+    keys, batch = list(source), {}
+    for i, column in columns.items():
+        try:
+            values = source[keys[i]]
+            values = np.asarray(values) if hasattr(values, "__array__") else values
+            cells = pa.chunked_array([pa.array(values, from_pandas=True)]).combine_chunks()
+            if column.number and not pa.types.is_string(cells.type):
+                batch[column.name] = cells.cast(pa.float64()).fill_null(np.nan)
+            else:
+                text = pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null(""))
+                batch[column.name] = _from_text(text, column)
+        except (pa.ArrowException, TypeError) as error:
+            raise InputError(f"{name}: {column.name} is not a usable column: {error}") from None
+    if len(lengths := {len(cells) for cells in batch.values()}) > 1:
+        raise InputError(f"{name}: the columns differ in length: {sorted(lengths)}.")
+    yield batch
+
+
+def _joined_text(pieces: list[pa.Array]) -> Text:
+    if not pieces:
+        return Text(np.zeros(0, np.int32), [])
+    values = pa.concat_arrays([piece.dictionary for piece in pieces])
+    distinct = pc.utf8_trim_whitespace(values).dictionary_encode()
+    ends = np.cumsum([len(piece.dictionary) for piece in pieces])
+    recodings = np.split(np.from_dlpack(distinct.indices), ends[:-1])
+    codes = [new.take(np.from_dlpack(p.indices)) for new, p in zip(recodings, pieces, strict=True)]
+    return Text(np.concatenate(codes), distinct.dictionary.to_pylist())

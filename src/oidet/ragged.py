@@ -1,0 +1,47 @@
+"""Lists of unequal length, kept as one flat array and offsets into it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+def offsets_of(owner: np.ndarray, lists: int) -> np.ndarray:
+    """Offsets for items that are, or will be, sorted by the list that owns them."""
+    return np.concatenate([[0], np.bincount(owner, minlength=lists).cumsum()])
+
+
+def gather(offsets: np.ndarray, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each item of the chosen lists: its list's position in `lists`, and its flat index."""
+    start = offsets[lists]
+    length = offsets[1:][lists] - start
+    owner = np.repeat(np.arange(len(lists)), length)
+    return owner, np.arange(len(owner)) + (start - length.cumsum() + length)[owner]
+
+
+def run_starts(values: np.ndarray) -> np.ndarray:
+    """Where each run of equal values begins."""
+    first = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=first[1:])
+    return np.flatnonzero(first)
+
+
+def sorting(values: np.ndarray) -> np.ndarray | slice:
+    """An index that sorts stably. Sorted values, the usual case, cost no copy."""
+    return slice(None) if (values[1:] >= values[:-1]).all() else np.argsort(values, kind="stable")
+
+
+class Ragged(NamedTuple):
+    offsets: np.ndarray
+    items: np.ndarray
+
+    def of(self, index: int) -> np.ndarray:
+        return self.items[self.offsets[index] : self.offsets[index + 1]]
+
+    def expand(self, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each item of the chosen lists, preceded by its list's position in `lists`."""
+        owner, index = gather(self.offsets, lists)
+        return owner, self.items[index]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)

@@ -1,0 +1,154 @@
+"""Which predictions are true positives.
+
+A prediction's best box does not depend on the other predictions, since it never falls back to a
+second one. So there is no loop over predictions: find every best box, then give each box to its
+highest-scoring claimant.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from oidet.annotations import DIFFICULT, GROUP, Annotations, Detections
+from oidet.boxes import has_area, paired_ioa, paired_iou
+from oidet.ragged import run_starts, sorting
+from oidet.scoring.protocols import Protocol
+from oidet.threads import THREADS
+
+CHUNK_ROWS = 200_000
+CHUNK_CELLS = 4_000_000
+
+
+class Matches(NamedTuple):
+    """The predictions that count, ordered by image and then by row. Ignored ones are absent."""
+
+    image: np.ndarray
+    label: np.ndarray
+    score: np.ndarray
+    hit: np.ndarray
+    row: np.ndarray
+    """The row among the detections; copies made for ancestors share it."""
+
+    @classmethod
+    def join(cls, parts: Sequence["Matches"]) -> "Matches":
+        none = [np.zeros(0, t) for t in (np.int32, np.int16, np.float64, bool, np.int32)]
+        return cls(*map(np.concatenate, zip(none, *parts, strict=True)))
+
+    def take(self, rows: np.ndarray | slice) -> "Matches":
+        return Matches(*(column[rows] for column in self))
+
+
+def match(truth: Annotations, detections: Detections, protocol: Protocol) -> Matches:
+    """Match `detections`, whose images and classes index those of `truth`."""
+    order = np.arange(len(detections.image), dtype=np.int32)[sorting(detections.image)]
+    chunks = [order[rows] for rows in _chunks(detections.image[order], len(truth.classes))]
+    if len(chunks) == 1:
+        return _match_chunk(truth, detections, chunks[0], protocol)
+    with ThreadPoolExecutor(THREADS) as pool:
+        parts = pool.map(lambda rows: _match_chunk(truth, detections, rows, protocol), chunks)
+        return Matches.join(list(parts))
+
+
+def counted_boxes(
+    truth: Annotations, images: np.ndarray, protocol: Protocol
+) -> tuple[np.ndarray, np.ndarray]:
+    """The image and class of each true box on `images` that recall is measured against."""
+    owner, label, rows = protocol.true_boxes(truth, images)
+    counted = truth.box_flags[rows] & (DIFFICULT | GROUP if protocol.exhaustive else DIFFICULT) == 0
+    return images[owner[counted]], label[counted]
+
+
+def best_overlaps(
+    cell: np.ndarray,
+    corners: np.ndarray,
+    box_cell: np.ndarray,
+    box_corners: np.ndarray,
+    measure: Callable[[np.ndarray, np.ndarray], np.ndarray],
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each prediction, the first box of its own cell that it overlaps most, and by how much.
+
+    A prediction that overlaps none gets box -1 and overlap 0. Pass k compares every prediction
+    with the k-th box of its cell, so memory never grows with the number of pairs.
+    """
+    best, overlap = np.full(len(cell), -1), np.zeros(len(cell))
+    if not len(cell) or not len(box_cell):
+        return best, overlap
+    by_cell = np.argsort(box_cell, kind="stable")
+    starts = run_starts(box_cell[by_cell])
+    sizes = np.diff(starts, append=len(by_cell))
+    slots = np.zeros(max(cell.max(), box_cell.max()) + 1, np.int32)
+    slots[box_cell[by_cell[starts]]] = np.arange(1, len(starts) + 1)
+    slot = slots[cell]
+    active = np.flatnonzero(slot)
+    slot = slot[active] - 1
+    # Crowded cells first, so that those with a k-th box are a prefix. Narrow keys sort by radix.
+    spare = (sizes.max() - sizes).astype(np.min_scalar_type(sizes.max()))
+    crowded = np.argsort(spare[slot], kind="stable")
+    active, slot = active[crowded], slot[crowded]
+    ours = np.ascontiguousarray(corners.take(active, axis=0).T)
+    theirs = np.ascontiguousarray(box_corners.take(by_cell, axis=0).T, dtype=np.float64)
+    first, most, at = starts[slot], np.zeros(len(active)), np.zeros(len(active), int)
+    for k, n in enumerate(len(active) - np.bincount(sizes[slot]).cumsum()[:-1]):
+        value = measure(ours[:, :n], theirs.take(first[:n] + k, axis=1))
+        at[:n][value > most[:n]] = k
+        np.maximum(most[:n], value, out=most[:n])
+    best[active], overlap[active] = np.where(most > 0, by_cell[first + at], -1), most
+    return best, overlap
+
+
+def _chunks(image: np.ndarray, classes: int) -> Iterator[slice]:
+    """Runs of whole images, small enough for the cache and for an images × classes table."""
+    bounds = np.append(run_starts(image), len(image))
+    most_images, at = max(1, CHUNK_CELLS // max(1, classes)), 0
+    while at < len(bounds) - 1:
+        by_rows = int(np.searchsorted(bounds, bounds[at] + CHUNK_ROWS))
+        end = min(by_rows, at + most_images, len(bounds) - 1)
+        yield slice(bounds[at], bounds[end])
+        at = end
+
+
+def _match_chunk(
+    truth: Annotations, detections: Detections, rows: np.ndarray, protocol: Protocol
+) -> Matches:
+    classes = len(truth.classes)
+    image, label = detections.image.take(rows), detections.label.take(rows)
+    starts = run_starts(image)
+    images = image[starts]
+    base = np.repeat(np.arange(len(images)) * classes, np.diff(starts, append=len(image)))
+    if protocol.expand_predictions:
+        copy_of, label = truth.classes.ancestors.expand(label)
+        rows, base = rows[copy_of], base[copy_of]
+    cell = base + label
+    keep = np.flatnonzero(protocol.verified(truth, images).ravel()[cell])
+    rows, label, cell = rows[keep], label[keep], cell[keep]
+    corners, score = detections.corners.take(rows, axis=0), detections.score.take(rows)
+    counts = has_area(corners) if protocol.drop_empty_predictions else np.ones(len(rows), bool)
+    hit = np.zeros(len(rows), bool)
+
+    owner, box_label, box_rows = protocol.true_boxes(truth, images)
+    box_cell, flags = owner * classes + box_label, truth.box_flags[box_rows]
+    for is_group, measure in ((False, paired_iou), (True, paired_ioa)):
+        boxes = np.flatnonzero((flags & GROUP > 0) == is_group)
+        box_corners = truth.box_corners.take(box_rows[boxes], axis=0)
+        best, overlap = best_overlaps(cell, corners, box_cell[boxes], box_corners, measure)
+        claims = np.flatnonzero((overlap >= protocol.iou) & ~hit & counts)
+        box = boxes[best[claims]]
+        neutral = (flags[box] & DIFFICULT > 0) | (is_group and protocol.exhaustive)
+        counts[claims[neutral | is_group]] = False
+        claims, box = claims[~neutral], box[~neutral]
+        winners = claims[_first_by_score(box, score[claims], len(flags))]
+        hit[winners] = counts[winners] = True
+    matches = Matches(detections.image.take(rows), label, score, hit, rows)
+    return matches.take(np.flatnonzero(counts))
+
+
+def _first_by_score(box: np.ndarray, score: np.ndarray, boxes: int) -> np.ndarray:
+    """For each claimed box, the position of its highest score; the earliest among equals."""
+    top = np.full(boxes, -np.inf)
+    np.maximum.at(top, box, score)
+    tied = np.flatnonzero(score == top[box])
+    first = np.full(boxes, len(box))
+    np.minimum.at(first, box[tied], tied)
+    return first[first < len(box)]

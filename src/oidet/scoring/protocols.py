@@ -1,0 +1,83 @@
+"""The rules in which the five protocols differ."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from oidet.annotations import ABSENT, IMPLIED_ABSENT, PRESENT, Annotations
+from oidet.errors import InputError, require_choice
+from oidet.ragged import gather
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    labels: Literal["propagated", "as written", "unused"] = "unused"
+    exhaustive: bool = False
+    """Every object is boxed: all classes are scored on all images, there is no hierarchy, and a
+    group is a crowd region that neither counts nor penalises."""
+    expand_predictions: bool = False
+    drop_empty_predictions: bool = False
+    eleven_points: bool = False
+    iou: float = 0.5
+
+    def scores_images(self, truth: Annotations, images: np.ndarray) -> np.ndarray:
+        """Which of `images` are scored at all."""
+        if self.exhaustive:
+            return np.ones(len(images), bool)
+        scored = truth.box_offsets[1:][images] > truth.box_offsets[images]
+        if self.labels == "propagated":
+            scored |= truth.label_offsets[1:][images] > truth.label_offsets[images]
+        return scored
+
+    def true_boxes(
+        self, truth: Annotations, images: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each box on `images` and each copy for an ancestor: position, class and row."""
+        owner, rows = gather(truth.box_offsets, images)
+        if self.exhaustive:
+            return owner, truth.box_class[rows], rows
+        copy_of, label = truth.classes.ancestors.expand(truth.box_class[rows])
+        return owner[copy_of], label, rows[copy_of]
+
+    def verified(self, truth: Annotations, images: np.ndarray) -> np.ndarray:
+        """(images, classes): whether predictions of that class are scored on that image."""
+        verified = np.full((len(images), len(truth.classes)), self.exhaustive)
+        verified[self.true_boxes(truth, images)[:2]] = True
+        owner, rows = gather(truth.label_offsets, images)
+        label, value = truth.label_class[rows], truth.label_value[rows]
+        if self.labels == "as written":
+            written = (value != IMPLIED_ABSENT) & self.scores_images(truth, images)[owner]
+            verified[owner[written], label[written]] = True
+        elif self.labels == "propagated":
+            for chosen, reach in (
+                (value == PRESENT, truth.classes.ancestors),
+                ((value == ABSENT) | (value == IMPLIED_ABSENT), truth.classes.descendants),
+            ):
+                copy_of, reached = reach.expand(label[chosen])
+                verified[owner[chosen][copy_of], reached] = True
+        return verified
+
+
+PROTOCOLS = {
+    rules.name: rules
+    for rules in (
+        Protocol("official", labels="propagated", drop_empty_predictions=True),
+        Protocol("mmdet", labels="as written", expand_predictions=True),
+        Protocol("tsd", expand_predictions=True),
+        Protocol("voc", exhaustive=True),
+        Protocol("voc07", exhaustive=True, eleven_points=True),
+    )
+}
+OPEN_IMAGES = ("official", "mmdet", "tsd")
+
+
+def choose_protocol(name: str, iou: float = 0.5, expand: bool | None = None) -> Protocol:
+    """The named protocol; `expand`, if given, overrides its copying of predictions."""
+    require_choice("The protocol", name, PROTOCOLS)
+    if not 0 < iou <= 1:
+        raise InputError(f"The IoU threshold is {iou}; it must be above 0 and at most 1.")
+    rules = PROTOCOLS[name]
+    copies = rules.expand_predictions if expand is None else expand
+    return replace(rules, iou=iou, expand_predictions=copies)

@@ -1,0 +1,160 @@
+"""From matches to precision, recall and AP."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from oidet.annotations import Annotations
+from oidet.ragged import Ragged, offsets_of
+from oidet.scoring.matching import Matches, counted_boxes
+from oidet.scoring.protocols import Protocol
+from oidet.threads import THREADS
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT = 1
+CURVE_RECALLS = np.arange(101) / 100
+
+
+@dataclass(frozen=True, eq=False)
+class ClassResult:
+    id: str
+    name: str
+    ap: float
+    boxes: int
+    recall: float
+    """Of all predictions, however low their score."""
+    best_threshold: float | None
+    """Keeping scores at or above this gives the best F1. None without a true positive."""
+    best_f1: float
+    best_precision: float
+    best_recall: float
+    curve_recall: np.ndarray = field(repr=False)
+    """Recall at each true positive, in order of falling score."""
+    curve_precision: np.ndarray = field(repr=False)
+    """Precision there, before the envelope is taken."""
+
+    def envelope(self) -> np.ndarray:
+        """The best precision at or beyond each recall of 0, 0.01, ... 1."""
+        padded = np.append(_envelope(self.curve_precision), 0)
+        return padded[np.searchsorted(self.curve_recall, CURVE_RECALLS)]
+
+    def figures(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if not key.startswith("curve")}
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    protocol: str
+    iou: float
+    expand_predictions: bool
+    images: int
+    mAP: float
+    """The mean over `classes`, as a fraction; 0 if there is none."""
+    classes: tuple[ClassResult, ...] = field(repr=False)
+    """Those that have a true box."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The content of `metrics.json` and of `oidet score --json`."""
+        classes = [
+            entry.figures() | {"precision_envelope": entry.envelope().round(4).tolist()}
+            for entry in self.classes
+        ]
+        return {"format": FORMAT, **vars(self), "classes": classes}
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame([{"protocol": self.protocol, **c.figures()} for c in self.classes])
+
+
+def summarise(
+    truth: Annotations, matches: Matches, protocol: Protocol, images: np.ndarray | None = None
+) -> Result:
+    """Score `matches` against the true boxes on `images`, by default all."""
+    images = np.arange(len(truth)) if images is None else images
+    classes = truth.classes
+    boxes = np.bincount(counted_boxes(truth, images, protocol)[1], minlength=len(classes))
+    by_class = rows_by_class(matches, len(classes))
+
+    def score_class(label: int) -> ClassResult:
+        rows = ranked(matches, by_class.of(label))
+        return _class_result(
+            classes.ids[label],
+            classes.names[label],
+            matches.score[rows],
+            matches.hit[rows],
+            int(boxes[label]),
+            protocol.eleven_points,
+        )
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        results = tuple(pool.map(score_class, np.flatnonzero(boxes).tolist()))
+    return Result(
+        protocol.name,
+        protocol.iou,
+        protocol.expand_predictions,
+        int(protocol.scores_images(truth, images).sum()),
+        float(np.mean([entry.ap for entry in results])) if results else 0.0,
+        results,
+    )
+
+
+def rows_by_class(matches: Matches, classes: int) -> Ragged:
+    return Ragged(offsets_of(matches.label, classes), np.argsort(matches.label, kind="stable"))
+
+
+def ranked(matches: Matches, rows: np.ndarray) -> np.ndarray:
+    """Ascending `rows` in order of falling score. Equal scores keep their order."""
+    falling = -matches.score[rows]
+    order = np.argsort(falling)  # several times faster than a stable sort, and enough if untied
+    if not np.diff(falling[order]).all():
+        order = np.argsort(falling, kind="stable")
+    return rows[order]
+
+
+def average_precision(
+    found: np.ndarray, precision: np.ndarray, boxes: np.ndarray | int, eleven_points: bool
+) -> np.ndarray:
+    """AP from the running count of true positives and the precision there, along axis 0."""
+    envelope = _envelope(precision)
+    if eleven_points:
+        # k * 0.1, as in MMDetection and py-faster-rcnn: a recall of exactly 0.3 falls just short.
+        levels = [(envelope * (found / boxes >= k * 0.1)).max(0, initial=0) for k in range(11)]
+        return np.mean(levels, axis=0)
+    return (envelope * np.diff(found, axis=0, prepend=0)).sum(axis=0) / boxes
+
+
+def _envelope(precision: np.ndarray) -> np.ndarray:
+    return np.maximum.accumulate(precision[::-1], axis=0)[::-1]
+
+
+def _class_result(
+    class_id: str, name: str, score: np.ndarray, hit: np.ndarray, boxes: int, eleven_points: bool
+) -> ClassResult:
+    at = np.flatnonzero(hit)
+    found = np.arange(1, len(at) + 1)
+    precision, recall = found / (at + 1), found / boxes
+    if not len(at):
+        return ClassResult(class_id, name, 0.0, boxes, 0.0, None, 0.0, 0.0, 0.0, recall, precision)
+    # A threshold cannot part equal scores, so it keeps every prediction tied with its own.
+    kept = np.searchsorted(-score, -score[at], side="right")
+    kept_hits = np.searchsorted(at, kept)
+    f1 = 2 * kept_hits / (kept + boxes)
+    best = f1.argmax()
+    return ClassResult(
+        class_id,
+        name,
+        ap=float(average_precision(found, precision, boxes, eleven_points)),
+        boxes=boxes,
+        recall=float(recall[-1]),
+        best_threshold=float(score[at[best]]),
+        best_f1=float(f1[best]),
+        best_precision=float(kept_hits[best] / kept[best]),
+        best_recall=float(kept_hits[best] / boxes),
+        curve_recall=recall,
+        curve_precision=precision,
+    )
