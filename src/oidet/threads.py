@@ -2,7 +2,7 @@
 
 import os
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-THREADS = min(_CORES, 8)
+THREADS = min(CORES, 8)
 """Each holds a block of a file or a chunk of matches, so the cap also bounds memory."""

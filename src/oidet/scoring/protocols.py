@@ -81,3 +81,10 @@ def choose_protocol(name: str, iou: float = 0.5, expand: bool | None = None) -> 
     rules = PROTOCOLS[name]
     copies = rules.expand_predictions if expand is None else expand
     return replace(rules, iou=iou, expand_predictions=copies)
+
+
+def run_protocols(own: str, *, predicts_ancestors: bool) -> list[Protocol]:
+    """What a run reports, its own protocol first. Under `official` too it copies its predictions
+    to ancestors, as a submission would, unless its model predicts them itself."""
+    names = dict.fromkeys([own, *OPEN_IMAGES])
+    return [choose_protocol(n, expand=n in OPEN_IMAGES and not predicts_ancestors) for n in names]

@@ -1,0 +1,26 @@
+# What train, eval, check and pack share. oidet writes the run directory, so Hydra writes nothing.
+defaults:
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+dataset:
+  name: ???
+  root: ???
+  train_split: train
+  val_split: validation
+  train_photos: null # a folder, if it is not the layout's own
+  val_photos: null
+  classes: null # ids or names; their descendants are kept too
+  shards: null # a folder written by `oidet pack`
+  cache: null # $OIDET_CACHE, or else ~/.cache/oidet
+  exif: true
+
+hydra:
+  run:
+    dir: .
+  sweep:
+    subdir: .
+  output_subdir: null
+  job:
+    chdir: false

@@ -1,0 +1,3 @@
+# Synthetic; drawn on first use.
+name: toy
+root: data/toy

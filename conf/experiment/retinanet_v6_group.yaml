@@ -1,0 +1,13 @@
+# @package _global_
+defaults:
+  - override /recipe: published
+  - override /dataset: oi_v6
+  - override /model: retinanet
+  - override /sampler: group
+
+published: # by MMDetection
+  mAP: 0.615
+  protocol: mmdet
+
+trainer:
+  precision: 32

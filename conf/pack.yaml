@@ -1,0 +1,10 @@
+defaults:
+  - common
+  - _self_
+  - recipe: null
+  - dataset: toy
+  - override recipe: null # a dataset names its recipe, which only training has use for
+
+out: ${dataset.root}/shards
+splits: null # by default the training and validation splits
+shard_gb: 4

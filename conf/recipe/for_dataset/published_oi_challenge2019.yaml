@@ -1,0 +1,3 @@
+# @package _global_
+model:
+  score_threshold: 0.01

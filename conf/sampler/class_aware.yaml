@@ -1,0 +1,2 @@
+name: class_aware
+images_per_visit: 1

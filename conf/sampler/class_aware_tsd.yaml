@@ -1,0 +1,1 @@
+name: class_aware_tsd

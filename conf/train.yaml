@@ -1,0 +1,34 @@
+defaults:
+  - common
+  - running
+  - _self_
+  - recipe: quick
+  - dataset: toy
+  - model: faster_rcnn
+  - sampler: class_aware
+  - loss: standard
+  - logger: local
+  - optional recipe/for_model: ${recipe}_${model}
+  - optional recipe/for_dataset: ${recipe}_${dataset}
+  - experiment: null
+
+seed: 0
+global_batch: ${recipe.global_batch} # images for each optimiser step, over all devices
+micro_batch: null # images for each forward pass; by default the recipe's
+group_of: keep # keep, ignore or drop
+ema: null # a decay such as 0.999 scores and keeps a running average of the weights
+init_from: null
+checkpoint_minutes: 15
+max_unreadable: 100 # distinct training photos that may be skipped
+published: null
+
+model:
+  soft_nms: false
+  flip: false
+
+trainer:
+  precision: auto # bf16-mixed on a GPU that has it, otherwise 32
+  max_steps: null
+  max_epochs: null
+  check_val_every_n_epoch: auto # each epoch, but at least 200 steps apart
+  log_every_n_steps: 20

@@ -1,0 +1,49 @@
+"""The `oidet` command. Each subcommand is imported only when it is run."""
+
+import os
+import sys
+from importlib import import_module
+
+from oidet.errors import InputError
+from oidet.reports.console import show_messages
+
+JOB_CONFIG = "OIDET_JOB_CONFIG"
+"""Lightning starts its other ranks by repeating the command line, which under `-m` is the whole
+sweep. They find the one job's saved config in this variable, and run that."""
+
+COMMANDS = {
+    "train": ("jobs", "train a detector and score it (Hydra settings)"),
+    "eval": ("jobs", "run a checkpoint over a split (Hydra settings)"),
+    "score": ("score", "score a file of predictions"),
+    "predict": ("models", "detect objects in photos"),
+    "import": ("models", "convert an MMDetection checkpoint"),
+    "export": ("models", "write a checkpoint as ONNX"),
+    "download": ("datasets", "fetch Open Images, or a subset"),
+    "check": ("datasets", "index a dataset and report what is wrong (Hydra settings)"),
+    "pack": ("datasets", "put photos into tar shards (Hydra settings)"),
+    "compare": ("results", "set runs side by side"),
+    "workspace": ("results", "build the W&B workspace that compares samplers"),
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    show_messages()
+    try:
+        if JOB_CONFIG in os.environ:
+            import_module("oidet.cli.jobs").join_job(os.environ[JOB_CONFIG])
+        elif name in COMMANDS:
+            getattr(import_module(f"oidet.cli.{COMMANDS[name][0]}"), f"{name}_command")(rest)
+        elif name in ("-h", "--help"):
+            lines = [f"  {command:<10} {job}" for command, (_, job) in COMMANDS.items()]
+            print("usage: oidet COMMAND [--help]\n", *lines, sep="\n")
+        elif name == "--version":
+            print("oidet", import_module("importlib.metadata").version("oidet"))
+        else:
+            raise InputError(f"There is no command {name!r}. Choose one of {', '.join(COMMANDS)}.")
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (InputError, OSError) as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,95 @@
+"""Parsed annotations as memory-mapped columns, which every rank and loader worker shares."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oidet.annotations import COLUMNS, Annotations
+from oidet.atomic import build_once
+from oidet.boxes import has_area
+from oidet.classes import Classes
+from oidet.errors import InputError
+from oidet.ragged import Ragged
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+"""Part of the key. A store is only a cache, so another version rebuilds it."""
+
+
+class Stored(Annotations):
+    """Annotations opened from a store. They pickle as their path."""
+
+    path: Path
+    empty_boxes: int
+
+    def __init__(self, path: Path) -> None:
+        def column(name: str) -> np.ndarray:
+            return np.asarray(np.load(path / f"{name}.npy", mmap_mode="r"))
+
+        try:
+            meta = json.loads((path / "meta.json").read_text())
+            super().__init__(Classes.from_plain(meta["classes"]), *map(column, COLUMNS))
+            vars(self).update(
+                path=path,
+                empty_boxes=meta["empty_boxes"],
+                fingerprint=meta["fingerprint"],
+                box_counts=column("box_counts"),
+                class_images=Ragged(column("class_offsets"), column("class_images")),
+            )
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"The cache {path} is damaged ({error}). Delete it.") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stored, (self.path,)
+
+
+def default_cache() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("OIDET_CACHE") or Path(home) / "oidet")
+
+
+def cached(cache: Path, name: str, key: object, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` fills once for `key`."""
+    digest = hashlib.sha256(json.dumps([FORMAT, key], default=str).encode()).hexdigest()[:20]
+    target = cache / f"{name}-{digest}"
+    try:
+        build_once(target, build)
+    except OSError as error:
+        raise InputError(f"Cannot build {target}: {error}. Set dataset.cache elsewhere.") from None
+    return target
+
+
+def open_store(
+    cache: Path, sources: Sequence[Path], options: object, parse: Callable[[], Annotations]
+) -> Stored:
+    """Open the store of these files as they are now, parsing them if nobody has yet."""
+
+    def build(folder: Path) -> None:
+        log.info("Indexing %s; this happens once.", sources[0])
+        _write(folder, parse())
+
+    # A file's ctime changes even when a tool puts its mtime back.
+    stats = ((path.resolve(), path.stat()) for path in sources)
+    stamps = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
+    return Stored(cached(cache, "store", [stamps, options], build))
+
+
+def _write(folder: Path, annotations: Annotations) -> None:
+    columns = {name: getattr(annotations, name) for name in (*COLUMNS, "box_counts")}
+    columns["class_offsets"], columns["class_images"] = annotations.class_images
+    for name, column in columns.items():
+        np.save(folder / f"{name}.npy", column)
+    meta = {
+        "format": FORMAT,
+        "classes": annotations.classes.to_plain(),
+        "fingerprint": annotations.fingerprint,
+        "empty_boxes": int((~has_area(annotations.box_corners.clip(0, 1))).sum()),
+    }
+    (folder / "meta.json").write_text(json.dumps(meta))

@@ -1,0 +1,71 @@
+"""Anchors that are not rounded and have a fixed stride, unlike torchvision's."""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+
+
+class GridAnchors(AnchorGenerator):
+    """Anchors in the order level, row, column, shape."""
+
+    def __init__(self, strides: Sequence[int], sides: Sequence[Tensor], offset: float) -> None:
+        """`sides` has each level's (shapes, 2) widths and heights; `offset` is in cells."""
+        super().__init__()
+        self.strides, self.counts = list(strides), [len(level) for level in sides]
+        cells = [
+            offset * stride + 0.5 * torch.cat([-level, level], dim=1)
+            for stride, level in zip(strides, sides, strict=True)
+        ]
+        self.register_buffer("cells", torch.cat(cells), persistent=False)
+
+    @classmethod
+    def pyramid(cls, strides: Sequence[int], scales: Sequence[float]) -> Self:
+        """Wide, square and tall anchors at each of `scales` times the stride."""
+        stretch = torch.tensor([0.5, 1, 2]).sqrt()
+        shapes = torch.stack([1 / stretch, stretch], dim=1)[:, None]
+        sizes = torch.tensor(scales, dtype=torch.float32)[:, None]
+        return cls(strides, [(s * shapes * sizes).reshape(-1, 2) for s in strides], 0)
+
+    @classmethod
+    def default_boxes(
+        cls, strides: Sequence[int], sizes: Sequence[float], ratios: Sequence[Sequence[int]]
+    ) -> Self:
+        """SSD's: a square, a larger one, then a wide and a tall box for each ratio."""
+        sides = []
+        for size, larger, level in zip(sizes, sizes[1:], ratios, strict=False):
+            stretch = torch.tensor([1.0, 1.0, *(x for r in level for x in (1 / r, r))]).sqrt()
+            scale = torch.ones_like(stretch)
+            scale[1] = math.sqrt(larger / size)
+            sides.append(size * torch.stack([1 / stretch, stretch], dim=1) * scale[:, None])
+        return cls(strides, sides, 0.5)
+
+    def num_anchors_per_location(self) -> list[int]:
+        return self.counts
+
+    def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
+        """Each level's (anchors, 4) corners, always in float32."""
+        levels = []
+        for (x, y), cell in zip(self._grids(features), self.cells.split(self.counts), strict=True):
+            levels.append((torch.stack([x, y, x, y], dim=1)[:, None] + cell).reshape(-1, 4))
+        return levels
+
+    def inside(self, features: Sequence[Tensor], sizes: Tensor, multiple: int) -> Tensor:
+        """(B, anchors): false over the padding that only other images of the batch made needed."""
+        own = (sizes + multiple - 1) // multiple * multiple
+        levels = []
+        for (x, y), count in zip(self._grids(features), self.counts, strict=True):
+            cells = (x < own[:, :1]) & (y < own[:, 1:])
+            levels.append(cells[..., None].expand(-1, -1, count).flatten(1))
+        return torch.cat(levels, dim=1)
+
+    def _grids(self, features: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        grids = []
+        for feature, stride in zip(features, self.strides, strict=True):
+            rows, columns = (torch.arange(n, device=feature.device) for n in feature.shape[-2:])
+            y, x = torch.meshgrid(rows * stride, columns * stride, indexing="ij")
+            grids.append((x.flatten().float(), y.flatten().float()))
+        return grids

@@ -1,0 +1,92 @@
+"""What a network takes: photos as uint8 until they reach the device, and padded targets."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from oidet.detectors.settings import ModelSettings
+
+MEAN = (123.675, 116.28, 103.53)
+STD = (58.395, 57.12, 57.375)
+
+
+class Images(NamedTuple):
+    pixels: Tensor
+    """(B, H, W, 3) RGB from 0 to 255, padded on the right and at the bottom."""
+    sizes: Tensor
+    """(B, 2): each image's own width and height."""
+
+
+class Federated(NamedTuple):
+    """Which of K classes the loss looks at. The others' logits need not even be computed."""
+
+    classes: Tensor
+    """(K,) class indices."""
+    background: Tensor
+    """(B, K): classes for which an image's background is a negative."""
+    positive: Tensor
+    """(B, G, K): a box's class and its ancestors."""
+    known: Tensor
+    """(B, G, K): classes for which a box is either a positive or a negative."""
+
+
+class Targets(NamedTuple):
+    boxes: Tensor
+    """(B, G, 4) corners in pixels. G is at least 1."""
+    labels: Tensor
+    """(B, G) class indices from 0, and -1 for padding."""
+    regions: Tensor
+    """(B, R, 4) regions whose background has no loss. Padding has no area."""
+    federated: Federated | None = None
+
+
+def resize(pixels: np.ndarray, settings: ModelSettings) -> np.ndarray:
+    """Bilinear, without antialiasing, as in the published runs."""
+    size = settings.input_size(pixels.shape[1], pixels.shape[0])
+    return pixels if size == pixels.shape[1::-1] else cv2.resize(pixels, size)
+
+
+def padded_shape(shapes: Sequence[Sequence[int]], multiple: int) -> tuple[int, int]:
+    height, width = (-(-max(shape[i] for shape in shapes) // multiple) * multiple for i in (0, 1))
+    return height, width
+
+
+def stack_images(pictures: Sequence[np.ndarray], multiple: int) -> Images:
+    shape = padded_shape([picture.shape for picture in pictures], multiple)
+    pixels = np.zeros((len(pictures), *shape, 3), pictures[0].dtype)
+    for canvas, picture in zip(pixels, pictures, strict=True):
+        canvas[: picture.shape[0], : picture.shape[1]] = picture
+    sizes = [picture.shape[1::-1] for picture in pictures]
+    return Images(torch.from_numpy(pixels), torch.tensor(sizes))
+
+
+def stack_rows(rows: Sequence[np.ndarray], fill: int, at_least: int = 0) -> Tensor:
+    length = max(at_least, *map(len, rows))
+    stacked = np.full((len(rows), length, *rows[0].shape[1:]), fill, rows[0].dtype)
+    for padded, row in zip(stacked, rows, strict=True):
+        padded[: len(row)] = row
+    return torch.from_numpy(stacked)
+
+
+class Normalise(nn.Module):
+    """Takes the place of torchvision's transform; the loader has done the resizing."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, std: Sequence[float] = STD) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(MEAN), persistent=False)
+        self.register_buffer("std", torch.tensor(std), persistent=False)
+
+    def forward(self, images: Images) -> Tensor:
+        """(B, 3, H, W) with channels last in memory, and zeros over the padding."""
+        pixels, sizes = images
+        rows, columns = (torch.arange(pixels.shape[i], device=pixels.device) for i in (1, 2))
+        inside = (rows[:, None] < sizes[:, 1, None, None]) & (columns < sizes[:, 0, None, None])
+        scaled = (pixels.float() - self.mean).div_(self.std).mul_(inside[..., None])
+        return scaled.permute(0, 3, 1, 2)

@@ -1,0 +1,94 @@
+"""RoIAlign with the half-pixel shift and adaptive sampling, over the levels of a pyramid."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.ops import roi_align
+
+from oidet.detectors.feature_table import FeatureTable
+from oidet.detectors.geometry import area
+
+SIZE = 7
+
+
+def levels_of(boxes: Tensor, strides: list[int]) -> Tensor:
+    """The level at which a box is 14 to 28 cells wide, as far as there is one."""
+    octave = (area(boxes).sqrt() / (14 * strides[0]) + 1e-6).log2().floor()
+    return octave.nan_to_num().clamp(0, len(strides) - 1).long()
+
+
+def pool(features: list[Tensor], strides: list[int], boxes: Tensor) -> Tensor:
+    """(B, R, 4) boxes give (B × R, channels, 7, 7), by torchvision's kernel."""
+    image = torch.arange(len(boxes), device=boxes.device)[:, None, None] + 0 * boxes[..., :1]
+    rois = torch.cat([image, boxes], dim=2).flatten(0, 1)
+    level = levels_of(rois[:, 1:], strides)
+    rows = [(level == number).nonzero()[:, 0] for number in range(len(strides))]
+    pooled = [
+        roi_align(feature.float(), rois[chosen], SIZE, 1 / stride, sampling_ratio=0, aligned=True)
+        for feature, stride, chosen in zip(features, strides, rows, strict=False)
+    ]
+    return torch.cat(pooled).index_select(0, torch.cat(rows).argsort())
+
+
+def pool_from_table(table: FeatureTable, strides: list[int], boxes: Tensor) -> Tensor:
+    """The same as `pool`, as weighted sums of the table's rows.
+
+    torchvision's CPU kernel runs on one thread and works out its weights again for each channel
+    on the way back. Here each bin's weights are the product of one vector for each axis.
+    """
+    per_image, boxes = boxes.shape[1], boxes.flatten(0, 1).nan_to_num()
+    level = levels_of(boxes, strides)
+    boxes = boxes / boxes.new_tensor(strides)[level, None] - 0.5
+    width = table.widths[level]
+    x, x_weight = _axis_weights(boxes[:, 0], boxes[:, 2], width)
+    y, y_weight = _axis_weights(boxes[:, 1], boxes[:, 3], table.heights[level])
+    first = torch.arange(len(boxes)) // per_image * table.cells + table.starts[level]
+    corner = (first[:, None] + y * width[:, None])[:, :, None] + x[:, None, :]
+    weight = y_weight[:, :, None, :, None] * x_weight[:, None, :, None, :]
+    bins, dy, dx = weight.flatten(0, 2).nonzero().T
+    index = corner.flatten()[bins] + dy * width[bins // SIZE**2] + dx
+    pooled = _WeightedSums.apply(
+        table.rows.float(), index, weight.flatten(0, 2)[bins, dy, dx], bins, corner.numel()
+    )
+    return pooled.view(len(boxes), SIZE, SIZE, -1).permute(0, 3, 1, 2)
+
+
+def _axis_weights(low: Tensor, high: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
+    """Along one axis: each bin's first cell (R, 7), and the weights from there on (R, 7, span)."""
+    low, step, last = low[:, None, None], ((high - low) / SIZE)[:, None, None], cells[:, None, None] - 1
+    samples = step.ceil()
+    nth = torch.arange(max(1, int(samples.max())))
+    share = (nth < samples) / samples.clamp(min=1)
+    at = low + step * (torch.arange(SIZE)[:, None] + (nth + 0.5) / samples.clamp(min=1))
+    at = torch.minimum(at.clamp(min=0), last)
+    first = at[..., :1].floor()
+    cell = first + torch.arange(len(nth) + 1)
+    nearness = (1 - (at[..., None, :] - cell[..., None]).abs()).clamp(min=0)
+    return first[..., 0].long(), (nearness * share[..., None, :]).sum(dim=-1)
+
+
+class _WeightedSums(torch.autograd.Function):
+    """out[bins[i]] += weight[i] × rows[index[i]]. The way back is the same sum, transposed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, index: Tensor, weight: Tensor, bins: Tensor, count: int
+    ) -> Tensor:
+        ctx.save_for_backward(index, weight, bins)
+        ctx.rows = len(rows)
+        return _sum_bags(rows.detach(), index, weight, bins, count)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None, None]:
+        index, weight, bins = ctx.saved_tensors
+        index, order = index.sort(stable=True)
+        back = _sum_bags(gradients[0].contiguous(), bins[order], weight[order], index, ctx.rows)
+        return back, None, None, None, None
+
+
+def _sum_bags(rows: Tensor, index: Tensor, weight: Tensor, bag: Tensor, bags: int) -> Tensor:
+    sizes = torch.bincount(bag, minlength=bags)
+    starts = sizes.cumsum(0) - sizes
+    return F.embedding_bag(index, rows, starts, mode="sum", per_sample_weights=weight)

@@ -1,0 +1,94 @@
+"""Photos in plain tar files, with an index for random access.
+
+A folder holds `shard-NNNNN.tar`, `index.npy` (name, shard, offset and size, sorted by name) and
+`shards.json` (the format version and each shard's size).
+"""
+
+import io
+import json
+import tarfile
+from bisect import bisect_left
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from oidet.errors import InputError
+from oidet.formats.json_file import read_json
+
+FORMAT = 1
+MANIFEST = "shards.json"
+
+
+def require_inside(name: str) -> str:
+    """Refuse a name that, joined to a folder, could lead out of it."""
+    parts = PurePosixPath(name).parts
+    if not parts or parts[0].startswith("/") or ".." in parts or set(name) & set("\\\0:"):
+        raise InputError(f"The photo name {name!r} could lead outside its folder; correct it.")
+    return name
+
+
+def write_shards(folder: Path, photos: Iterable[tuple[str, bytes]], shard_bytes: int) -> None:
+    entries: list[tuple[bytes, int, int, int]] = []
+    remaining = iter(photos)
+    photo, shards = next(remaining, None), 0
+    while photo:
+        with tarfile.open(_shard(folder, shards), "w") as tar:
+            while photo and tar.offset < shard_bytes:
+                name, data = photo
+                member = tarfile.TarInfo(require_inside(name))
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+                start = tar.offset - len(data) - -len(data) % tarfile.BLOCKSIZE
+                entries.append((name.encode(), shards, start, len(data)))
+                photo = next(remaining, None)
+        shards += 1
+    entries.sort()
+    width = max((len(entry[0]) for entry in entries), default=1)
+    layout = [("name", f"S{width}"), ("shard", "<u4"), ("offset", "<u8"), ("size", "<u8")]
+    np.save(folder / "index.npy", np.array(entries, layout))
+    sizes = [_shard(folder, number).stat().st_size for number in range(shards)]
+    (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "shard_bytes": sizes}))
+
+
+class Shards:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / MANIFEST).is_file():
+            raise InputError(f"{folder} has no {MANIFEST}. Write shards with `oidet pack`.")
+        manifest = read_json(folder / MANIFEST)
+        if manifest["format"] != FORMAT:
+            raise InputError(f"{folder} has shard format {manifest['format']}; upgrade oidet.")
+        for number, size in enumerate(manifest["shard_bytes"]):
+            shard = _shard(folder, number)
+            if not shard.is_file() or shard.stat().st_size != size:
+                raise InputError(f"{shard} is missing or truncated; it should have {size:,} bytes.")
+
+    def __getstate__(self) -> dict[str, Path]:
+        return {"folder": self.folder}
+
+    @cached_property
+    def index(self) -> np.ndarray:
+        return np.load(self.folder / "index.npy", mmap_mode="r")
+
+    def read(self, name: str) -> bytes:
+        # `np.searchsorted` would copy the whole strided column on every call.
+        names, key = self.index["name"], name.encode()
+        at = bisect_left(names, key)
+        if at == len(names) or names[at] != key:
+            raise FileNotFoundError(name)
+        _, shard, offset, size = self.index[at].tolist()
+        with _shard(self.folder, shard).open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def names(self, prefix: str) -> list[str]:
+        """The rest of each name that begins with `prefix`."""
+        names = self.index["name"]
+        chosen = names[np.strings.startswith(names, prefix.encode())]
+        return [name.decode().removeprefix(prefix) for name in chosen]
+
+
+def _shard(folder: Path, number: int) -> Path:
+    return folder / f"shard-{number:05}.tar"

@@ -1,0 +1,88 @@
+"""Results as tables: on the terminal, and as CSV."""
+
+import csv
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from oidet.atomic import replacing
+from oidet.reports.console import console, percent, print_table
+
+SHOWN = 5
+
+
+def headline(metrics: dict[str, Any]) -> str:
+    name = "AP50" if "coco_AP" in metrics else "mAP"
+    copied = ", predictions copied to ancestors" * metrics["expand_predictions"]
+    return (
+        f"{name} {100 * metrics['mAP']:.2f} under the {metrics['protocol']} protocol "
+        f"(IoU {metrics['iou']:g}{copied}; {len(metrics['classes']):,} classes, "
+        f"{metrics['images']:,} images)"
+    )
+
+
+def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None:
+    """`metrics` is the content of a `metrics.json`."""
+    if "mAP" not in metrics:
+        return
+    classes = sorted(metrics["classes"], key=lambda entry: -entry["ap"])
+    rows = [_row(entry) for entry in classes]
+    title = "Classes, from best to worst"
+    if not every_class and len(rows) > 2 * SHOWN + 1:
+        rows[SHOWN:-SHOWN] = [[f"… {len(rows) - 2 * SHOWN} more"]]
+        title = "Best and worst classes"
+    print_table(["Class", "AP", "Boxes", "Recall", "Best F1", "at score", "P", "R"], rows, title)
+    lines = []
+    if bands := metrics.get("bands"):
+        lines.append(f"By {metrics['frequencies_from']} frequency: {_pairs(bands)}")
+    if protocols := metrics.get("protocols"):
+        lines.append(f"By protocol: {_pairs(protocols)}")
+    if losses := metrics.get("losses"):
+        lines.append(f"Validation loss: {sum(losses.values()):.4f}")
+    if unreadable := metrics.get("unreadable"):
+        lines.append(f"Unreadable photos, counted as misses: {len(unreadable)}")
+    if skipped := metrics.get("training", {}).get("unreadable"):
+        lines.append(f"Unreadable training photos, skipped: {len(skipped)}")
+    if "coco_AP" in metrics:
+        lines.append(f"COCO's AP (IoU 0.5 to 0.95, by pycocotools): {percent(metrics['coco_AP'])}")
+    if published := metrics.get("published"):
+        figure = f"{percent(published['mAP'])} ({published['protocol']})"
+        lines.append(f"Published by MMDetection for the full run: {figure}")
+    out = console()
+    out.print("\n".join(["", *lines]), soft_wrap=True)
+    out.print(headline(metrics), style="bold", soft_wrap=True)
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """For spreadsheets: text that one would take for a formula gets a leading apostrophe."""
+
+    def inert(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *(map(inert, row) for row in rows)])
+
+
+def write_class_csv(path: Path, metrics: dict[str, Any]) -> None:
+    keys = ["id", "name", "ap", "boxes", "recall"]
+    keys += ["best_f1", "best_threshold", "best_precision", "best_recall"]
+    rows = ([metrics["protocol"], metrics["iou"], *map(c.get, keys)] for c in metrics["classes"])
+    write_csv(path, ["protocol", "iou", *keys], rows)
+
+
+def _row(entry: dict[str, Any]) -> list[str]:
+    threshold = entry["best_threshold"]
+    return [
+        entry["name"],
+        percent(entry["ap"]),
+        f"{entry['boxes']:,}",
+        percent(entry["recall"]),
+        percent(entry["best_f1"]),
+        "–" if threshold is None else f"{threshold:.3f}",
+        percent(entry["best_precision"]),
+        percent(entry["best_recall"]),
+    ]
+
+
+def _pairs(figures: dict[str, float]) -> str:
+    return ", ".join(f"{name} {percent(value)}" for name, value in figures.items())

@@ -1,0 +1,87 @@
+"""A run directory: its files, and what is stored in them for later comparison."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+
+from oidet.atomic import replacing, write_text
+from oidet.errors import InputError
+from oidet.formats.json_file import read_json
+from oidet.scoring.bootstrap import Evidence
+from oidet.scoring.matching import Matches
+from oidet.scoring.result import FORMAT
+
+
+@dataclass(frozen=True)
+class RunDirectory:
+    """`metrics.json` is written last, and its `format` is the version of the whole directory."""
+
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def last(self) -> Path:
+        return self.path / "checkpoints" / "last.ckpt"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "checkpoints" / "best.ckpt"
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "metrics.json").is_file()
+
+    def metrics(self) -> dict[str, Any]:
+        if not self.finished:
+            raise InputError(f"{self.path} is not a finished run: it has no metrics.json.")
+        metrics = read_json(self.path / "metrics.json")
+        if not isinstance(metrics, dict) or "format" not in metrics:
+            raise InputError(f"{self.path / 'metrics.json'} was not written by oidet.")
+        if metrics["format"] > FORMAT:
+            raise InputError(f"{self.path} has run format {metrics['format']}; upgrade oidet.")
+        return metrics
+
+    def write_metrics(self, metrics: dict[str, Any]) -> None:
+        write_metrics(self.path / "metrics.json", metrics)
+
+    def write_evidence(self, evidence: Evidence) -> None:
+        with replacing(self.path / "matches.npz") as draft, draft.open("wb") as file:
+            np.savez(
+                file,
+                class_ids=np.array(evidence.class_ids),
+                box_image=evidence.box_image,
+                box_label=evidence.box_label,
+                images=evidence.images,
+                **evidence.matches._asdict(),
+            )
+
+    def evidence(self) -> Evidence:
+        try:
+            with np.load(self.path / "matches.npz", allow_pickle=False) as saved:
+                return Evidence(
+                    tuple(saved["class_ids"].tolist()),
+                    saved["images"],
+                    saved["box_image"],
+                    saved["box_label"],
+                    Matches(*(saved[name] for name in Matches._fields)),
+                )
+        except (OSError, ValueError, KeyError, EOFError, BadZipFile):
+            raise InputError(f"{self.path} has no readable matches.npz; was it scored?") from None
+
+
+def write_metrics(path: Path, metrics: dict[str, Any]) -> None:
+    """JSON with a line for each key and each class."""
+    lines = []
+    for key, value in metrics.items():
+        text = json.dumps(value)
+        if key == "classes" and value:
+            text = "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]"
+        lines.append(f" {json.dumps(key)}: {text}")
+    write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,0 +1,37 @@
+"""Rare, common and frequent classes.
+
+They are thirds of the scored classes by number of boxes. Fixed limits such as LVIS's would call
+nearly every Open Images class frequent.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from oidet.annotations import Annotations
+from oidet.scoring.result import Result
+
+BANDS = ("rare", "common", "frequent")
+
+
+@dataclass(frozen=True)
+class Frequencies:
+    boxes: dict[str, int]
+    """By class id, with the boxes of descendants."""
+    source: str = "training"
+    """Or `validation`, where the training data is not known."""
+
+    @classmethod
+    def of(cls, split: Annotations, source: str) -> "Frequencies":
+        return cls(dict(zip(split.classes.ids, split.box_counts.tolist(), strict=True)), source)
+
+    def bands(self, ids: Sequence[str]) -> dict[str, np.ndarray]:
+        """The positions in `ids` of each band. With fewer than three classes, there are none."""
+        order = sorted(range(len(ids)), key=lambda i: (self.boxes.get(ids[i], 0), ids[i]))
+        return dict(zip(BANDS, np.array_split(order, 3), strict=True)) if len(ids) >= 3 else {}
+
+    def band_means(self, result: Result) -> dict[str, float]:
+        aps = np.array([entry.ap for entry in result.classes])
+        bands = self.bands([entry.id for entry in result.classes])
+        return {band: float(aps[members].mean()) for band, members in bands.items()}

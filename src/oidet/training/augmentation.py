@@ -1,0 +1,117 @@
+"""Training augmentation. Pictures are (H, W, 3) RGB, and boxes are corners in pixels."""
+
+from collections.abc import Callable
+
+import cv2
+import numpy as np
+
+from oidet.boxes import paired_iou
+from oidet.detectors.inputs import MEAN
+
+CROP_THRESHOLDS = (None, 0, 0.1, 0.3, 0.5, 0.7, 0.9)
+CROP_TRIALS = 50
+
+
+def flip(picture: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    mirrored = boxes.copy()
+    mirrored[:, [0, 2]] = picture.shape[1] - boxes[:, [2, 0]]
+    return cv2.flip(picture, 1), mirrored
+
+
+def distort_colours(picture: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """SSD's photometric distortion, on floats that are never clipped."""
+    shift, scale, early, saturate, turn, permute = rng.random(6) < 0.5
+    contrast = rng.uniform(0.5, 1.5) if scale else 1
+    pixels = picture.astype(np.float32)
+    if shift:
+        pixels += rng.uniform(-32, 32)
+    if scale and early:
+        pixels *= contrast
+    if saturate or turn:
+        hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV, dst=pixels)
+        if saturate:
+            hsv[..., 1] *= rng.uniform(0.5, 1.5)
+        if turn:
+            hue = hsv[..., 0]
+            hue += rng.uniform(-18, 18)
+            hue[hue < 0] += 360  # OpenCV wraps hues above 360 itself
+        pixels = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB, dst=pixels)
+    if scale and not early:
+        pixels *= contrast
+    if permute:
+        pixels = cv2.transform(pixels, np.eye(3)[rng.permutation(3)])
+    return pixels
+
+
+def choose_crop(boxes: np.ndarray, width: int, height: int, rng: np.random.Generator) -> np.ndarray | None:
+    """MMDetection's rule: *every* box must reach the IoU threshold with the patch, and some box's
+    centre must lie inside it. None means no crop."""
+    while (threshold := CROP_THRESHOLDS[rng.integers(len(CROP_THRESHOLDS))]) is not None:
+        sides = rng.uniform(0.3, 1, (CROP_TRIALS, 2)) * (width, height)
+        corner = rng.uniform(0, (width, height) - sides)
+        patches = np.hstack([corner, corner + sides]).astype(int)
+        good = (sides.max(axis=1) <= 2 * sides.min(axis=1)) & (patches[:, 2:] > patches[:, :2]).all(1)
+        if len(boxes):
+            overlap = paired_iou(patches.T[:, :, None].astype(float), boxes.T[:, None])
+            good &= (overlap.min(axis=1) >= threshold) & centred_in(boxes, patches[:, None]).any(axis=1)
+        if good.any():
+            return patches[good.argmax()]
+    return None
+
+
+def centred_in(boxes: np.ndarray, patch: np.ndarray) -> np.ndarray:
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    return ((centres > patch[..., :2]) & (centres < patch[..., 2:])).all(axis=-1)
+
+
+def ssd_view(
+    picture: np.ndarray, boxes: np.ndarray, objects: np.ndarray, side: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Colour, expand, crop and resize to a square. Only the boxes marked in `objects` steer the
+    crop; those of them that it leaves out come back without area.
+
+    The canvas, of up to 16 times the photo's pixels, is never built. Bilinear resizing reads just
+    two rows and two columns for each output pixel, so only those are gathered and coloured.
+    """
+    size = np.array(picture.shape[1::-1])
+    canvas = (size * rng.uniform(1, 4)).astype(int) if rng.random() < 0.5 else size
+    place = rng.uniform(0, canvas - size).astype(int)
+    boxes = boxes + np.tile(place, 2)
+    patch = choose_crop(boxes[objects], canvas[0], canvas[1], rng)
+    if patch is None:
+        patch = np.array([0, 0, *canvas])
+    else:
+        boxes[objects & ~centred_in(boxes, patch)] = 0
+    extent = patch[2:] - patch[:2]
+    boxes = ((boxes - np.tile(patch[:2], 2)) * np.tile(side / extent, 2)).clip(0, side)
+    origin = patch[:2] - place
+    return resized_window(picture, origin, extent, side, lambda x: distort_colours(x, rng)), boxes
+
+
+def resized_window(
+    picture: np.ndarray,
+    origin: np.ndarray,
+    extent: np.ndarray,
+    side: int,
+    colour: Callable[[np.ndarray], np.ndarray],
+) -> np.ndarray:
+    """The window at `origin` (x, y) of the coloured picture, with the mean all around it, resized
+    to a square as `cv2.resize` would."""
+    taps, maps = [], []
+    for axis, length in enumerate(picture.shape[1::-1]):
+        at = ((np.arange(side) + 0.5) * (extent[axis] / side) - 0.5).clip(0, extent[axis] - 1)
+        low = at.astype(int)
+        pair = np.stack([low, np.minimum(low + 1, extent[axis] - 1)]) + origin[axis]
+        inside = (pair >= 0) & (pair < length)
+        needed = np.unique(pair[inside])
+        taps.append(needed)
+        maps.append((np.where(inside, np.searchsorted(needed, pair), len(needed)), at - low))
+    pixels = np.empty((len(taps[1]) + 1, len(taps[0]) + 1, 3), np.float32)
+    pixels[-1], pixels[:, -1] = MEAN, MEAN
+    if all(map(len, taps)):
+        pixels[:-1, :-1] = colour(picture.take(taps[1], axis=0).take(taps[0], axis=1))
+    (columns, across), (rows, down) = maps
+    upper, lower = pixels[rows]
+    pixels = upper + (lower - upper) * down[:, None, None].astype(np.float32)
+    left, right = (pixels.take(tap, axis=1).reshape(side, -1) for tap in columns)
+    return (left + (right - left) * across.repeat(3).astype(np.float32)).reshape(side, side, 3)
