@@ -1,6 +1,5 @@
 """A run directory: its files, and what is stored in them for later comparison."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,10 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from oidet.atomic import replacing, write_text
+from oidet.atomic import replacing
 from oidet.errors import InputError
 from oidet.formats.json_file import read_json
+from oidet.reports.summary import write_json
 from oidet.scoring.bootstrap import Evidence
 from oidet.scoring.matching import Matches
 from oidet.scoring.result import FORMAT
@@ -49,7 +49,7 @@ class RunDirectory:
         return metrics
 
     def write_metrics(self, metrics: dict[str, Any]) -> None:
-        write_metrics(self.path / "metrics.json", metrics)
+        write_json(self.path / "metrics.json", metrics)
 
     def write_evidence(self, evidence: Evidence) -> None:
         with replacing(self.path / "matches.npz") as draft, draft.open("wb") as file:
@@ -74,14 +74,3 @@ class RunDirectory:
                 )
         except (OSError, ValueError, KeyError, EOFError, BadZipFile):
             raise InputError(f"{self.path} has no readable matches.npz; was it scored?") from None
-
-
-def write_metrics(path: Path, metrics: dict[str, Any]) -> None:
-    """JSON with a line for each key and each class."""
-    lines = []
-    for key, value in metrics.items():
-        text = json.dumps(value)
-        if key == "classes" and value:
-            text = "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]"
-        lines.append(f" {json.dumps(key)}: {text}")
-    write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")

@@ -98,10 +98,10 @@ def write(content: dict[str, Any], path: Path) -> None:
         torch.save(content, draft)
 
 
-def save(detector: Detector, path: Path, **about: Any) -> None:
+def save(detector: Detector, path: Path) -> None:
     """Weights alone, as they come from outside a run."""
     content = {
-        "oidet": describe(detector) | about,
+        "oidet": describe(detector),
         "state_dict": detector.state_dict(prefix="detector."),
         "epoch": 0,
         "global_step": 0,

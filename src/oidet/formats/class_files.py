@@ -30,8 +30,12 @@ class Tree(NamedTuple):
 
 
 def read_classes(source: Source) -> Classes:
-    """Ids and names, or names alone. A third column of numbers from 1, as in TSD's
-    `cls-label-description.csv`, gives the order."""
+    return read_class_list(source)[0]
+
+
+def read_class_list(source: Source) -> tuple[Classes, bool]:
+    """Ids and names, or names alone; and whether a third column numbers them, as in TSD's
+    `cls-label-description.csv`. If so, that is their order."""
     table = read_table(source, "classes", (_ID, _NAME, _NUMBER), header_optional=True)
     ids = table.text[_ID.name].rows()
     names = table.text.get(_NAME.name, table.text[_ID.name]).rows()
@@ -39,16 +43,17 @@ def read_classes(source: Source) -> Classes:
         raise InputError(f"{table.name} lists no classes.")
     if len(repeats := np.flatnonzero(table.text[_ID.name].codes != np.arange(len(ids)))):
         raise table.refusal(repeats[0], f"the class {ids[repeats[0]]!r} is listed twice")
-    order = _numbered_order(table, len(ids))
-    return Classes(tuple(ids[i] for i in order), tuple(names[i] for i in order))
+    numbered = _numbered_order(table)
+    order = numbered or range(len(ids))
+    return Classes(tuple(ids[i] for i in order), tuple(names[i] for i in order)), bool(numbered)
 
 
-def _numbered_order(table: Table, count: int) -> list[int]:
+def _numbered_order(table: Table) -> list[int]:
     cells = table.text[_NUMBER.name].rows() if _NUMBER.name in table.text else []
     if not cells or not all(map(str.isdecimal, cells)):
-        return list(range(count))
+        return []
     numbers = [int(cell) for cell in cells]
-    order = sorted(range(count), key=numbers.__getitem__)
+    order = sorted(range(len(numbers)), key=numbers.__getitem__)
     for place, row in enumerate(order, min(1, *numbers)):
         if numbers[row] != place:
             cause = f"the third column must number the classes, but has {numbers[row]} for {place}"

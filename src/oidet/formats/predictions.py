@@ -106,14 +106,18 @@ def _unpacked(table: Table) -> Table:
     return unpacked
 
 
-def write_csv(path: Path, detections: Detections, ids: Sequence[str], classes: Classes) -> None:
+def as_table(detections: Detections, ids: Sequence[str], classes: Classes) -> pa.Table:
     xmin, ymin, xmax, ymax = detections.corners.T
-    table = pa.table({
+    return pa.table({
         "ImageID": pa.array(ids, pa.string()).take(detections.image),
         "LabelName": pa.array(classes.ids, pa.string()).take(detections.label),
         "Score": detections.score,
         "XMin": xmin, "XMax": xmax, "YMin": ymin, "YMax": ymax,
     })  # fmt: skip
+
+
+def write_csv(path: Path, detections: Detections, ids: Sequence[str], classes: Classes) -> None:
+    table = as_table(detections, ids, classes)
     quoting = "needed" if set("".join([*ids, *classes.ids])) & set(',"\r\n') else "none"
     with replacing(path) as draft, draft.open("wb") as file:
         file.write(",".join(table.column_names).encode() + b"\n")

@@ -6,12 +6,10 @@ which would be a quarter of the time that `oidet score` needs.
 
 import logging
 import re
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -24,7 +22,7 @@ import pyarrow.csv
 from oidet.errors import InputError
 from oidet.formats import delimited
 from oidet.formats.delimited import Delimited
-from oidet.threads import THREADS
+from oidet.threads import prefetched
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -100,7 +98,7 @@ def read_table(
     if isinstance(source, str | PathLike):
         name = str(source)
         file, columns = _open(Path(source), layouts, header_optional)
-        batches = _file_batches(file, columns) if file else iter(())
+        batches = prefetched(partial(_parse, file, columns), file.blocks()) if file else iter(())
     else:
         name, header = what, [str(key) for key in source]
         found = _locate(name, header, layouts)
@@ -180,18 +178,7 @@ def _open(
     return file, dict(zip(range(len(file.header)), layouts[0], strict=False))
 
 
-def _file_batches(file: Delimited, columns: dict[int, Column]) -> Iterator[dict[str, pa.Array]]:
-    with ThreadPoolExecutor(THREADS) as pool:
-        pending: deque[Future[dict[str, pa.Array]]] = deque()
-        for block in file.blocks():
-            pending.append(pool.submit(_parse, block, file, columns))
-            if len(pending) > 2 * THREADS:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
-def _parse(block: bytes, file: Delimited, columns: dict[int, Column]) -> dict[str, pa.Array]:
+def _parse(file: Delimited, columns: dict[int, Column], block: bytes) -> dict[str, pa.Array]:
     """Parse numbers directly where the block allows it, and as text to be tidied where not."""
 
     def read(types: dict[int, pa.DataType], on_ragged: Any = None) -> dict[int, pa.Array]:

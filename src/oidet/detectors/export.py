@@ -1,0 +1,73 @@
+"""A detector as one ONNX graph, from a photo of any size to its detections."""
+
+import json
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from oidet.atomic import replacing
+from oidet.detectors.detector import Detector
+from oidet.detectors.inputs import Images
+from oidet.detectors.selection import suppress
+from oidet.errors import InputError
+
+FORMAT = 1
+OPSET = 18
+
+
+class _Graph(nn.Module):
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.network, self.settings = detector.network, detector.settings
+
+    def forward(self, photo: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        settings = self.settings
+        sides = torch._shape_as_tensor(photo)[:2].double()
+        if settings.name == "ssd":
+            size = torch.tensor([settings.short_side] * 2)
+        else:
+            scale = torch.minimum(settings.long_side / sides.max(), settings.short_side / sides.min())
+            size = (sides * scale + 0.5).floor().long().clamp(min=1)
+        padding = (settings.pad_to - size % settings.pad_to) % settings.pad_to
+        pixels = photo.permute(2, 0, 1)[None].float()
+        pixels = F.interpolate(pixels, size=(size[0], size[1]), mode="bilinear").round()
+        pixels = F.pad(pixels, [0, padding[1], 0, padding[0]])  # type: ignore[list-item]
+        images = Images(pixels.permute(0, 2, 3, 1), size.flip(0)[None])
+        (found,) = self.network.candidates(images)
+        boxes, scores, labels = suppress(found, self.network.nms_iou, self.network.max_detections)
+        return boxes * (sides / size).flip(0).repeat(2).float(), scores, labels
+
+
+def export(detector: Detector, path: Path) -> None:
+    """The graph takes `photo`, (height, width, 3) RGB uint8, and gives `boxes` in its pixels,
+    `scores`, and `labels` that index the `class_ids` and `class_names` in its metadata."""
+    if not find_spec("onnx"):
+        raise InputError("Export needs the `onnx` extra: pip install onnx onnxruntime")
+    import onnx
+
+    example = torch.randint(256, (150, 210, 3), dtype=torch.uint8, generator=torch.Generator())
+    outputs = ["boxes", "scores", "labels"]
+    with replacing(path) as draft, warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")  # the tracer's, about constants that are meant to be
+        torch.onnx.export(
+            _Graph(detector).eval(),
+            (example,),
+            draft,
+            input_names=["photo"],
+            output_names=outputs,
+            dynamic_axes={"photo": {0: "height", 1: "width"}, **{o: {0: "found"} for o in outputs}},
+            opset_version=OPSET,
+            dynamo=False,  # torchvision registers NMS and RoIAlign with the tracing exporter
+        )
+        model = onnx.load(draft)
+        about = {
+            "oidet_format": FORMAT,
+            "class_ids": detector.classes.ids,
+            "class_names": detector.classes.names,
+        }
+        onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in about.items()})
+        onnx.save(model, draft)
