@@ -48,10 +48,12 @@ def on(device, batch):
 
 def share_found(expected, labels, scores, boxes, pixels, score):
     """The share of the expected detections that have a twin."""
-    return np.mean([
-        ((labels == e[0]) & (abs(scores - e[1]) <= score) & (abs(boxes - e[2:]).max(1) <= pixels)).any()
-        for e in expected
-    ])  # fmt: skip
+
+    def has_twin(label, wanted, *box):
+        close = (abs(scores - wanted) <= score) & (abs(boxes - box).max(axis=1) <= pixels)
+        return (close & (labels == label)).any()
+
+    return np.mean([has_twin(*entry) for entry in expected])
 
 
 def test_features_anchors_and_detections(case, reference, device):
@@ -59,7 +61,9 @@ def test_features_anchors_and_detections(case, reference, device):
     for name, expected in case[1]["inputs"].items():
         picture = decode((reference / "mmdet-parity" / name).read_bytes())
         with torch.no_grad():
-            features = detector.network.features(on(device, stack_images([picture], detector.settings.pad_to)))
+            features = detector.network.features(
+                on(device, stack_images([picture], detector.settings.pad_to))
+            )
         anchors = detector.network.anchor_generator(features)
         for feature, boxes, level in zip(features, anchors, expected["levels"], strict=True):
             assert list(feature.shape[1:]) == level["shape"]
@@ -69,7 +73,10 @@ def test_features_anchors_and_detections(case, reference, device):
             assert boxes[0].tolist() == pytest.approx(level["first_anchor"], rel=1e-4)
             assert boxes[-1].tolist() == pytest.approx(level["last_anchor"], rel=1e-4)
         found = detector.detect([picture], [0])
-        labels, boxes = np.array(detector.classes.ids)[found.label], found.corners * np.tile(picture.shape[1::-1], 2)
+        labels, boxes = (
+            np.array(detector.classes.ids)[found.label],
+            found.corners * np.tile(picture.shape[1::-1], 2),
+        )
         assert len(labels) == len(expected["detections"])
         assert share_found(expected["detections"], labels, found.score, boxes, 0.01, 1e-4) == 1
 
@@ -82,13 +89,18 @@ def test_losses(case, reference, device):
     rows = [entry["boxes"] for entry in inputs.values()]
     targets = Targets(
         stack_rows([np.array([box[1:] for box in boxes], np.float32) for boxes in rows], 0),
-        stack_rows([np.array([detector.classes.find(box[0]) for box in boxes]) for boxes in rows], -1),
+        stack_rows(
+            [np.array([detector.classes.find(box[0]) for box in boxes]) for boxes in rows], -1
+        ),
         torch.zeros(2, 0, 4),
     )
     images = stack_images(pictures, detector.settings.pad_to)
     with torch.no_grad():
         losses = network.losses(on(device, images), on(device, targets), torch.Generator(device))
-    ours = {f"loss_{k}".replace("class", "cls").replace("box", "bbox"): v.item() for k, v in losses.items()}
+    ours = {
+        f"loss_{k}".replace("class", "cls").replace("box", "bbox"): v.item()
+        for k, v in losses.items()
+    }
     assert ours == pytest.approx(case[1]["losses"], rel=1e-4, abs=1e-6)
 
 
@@ -99,4 +111,7 @@ def test_import_then_predict_on_photos(case, reference, tmp_path):
     for name, expected in case[1]["photos"].items():
         rows, size = table[table.ImageID == name], decode(paths[name].read_bytes()).shape[1::-1]
         boxes = rows[["XMin", "YMin", "XMax", "YMax"]].to_numpy() * np.tile(size, 2)
-        assert share_found(expected, rows.LabelName.to_numpy(), rows.Score.to_numpy(), boxes, 1, 0.002) >= 0.95
+        assert (
+            share_found(expected, rows.LabelName.to_numpy(), rows.Score.to_numpy(), boxes, 1, 0.002)
+            >= 0.95
+        )

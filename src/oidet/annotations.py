@@ -127,13 +127,13 @@ class Annotations:
         counts = f"{len(self):,} images, {len(self.box_class):,} boxes"
         return f"<Annotations: {counts}, {len(self.classes):,} classes>"
 
-    def image_id(self, image: int) -> str:
+    def image_id(self, image: int | np.integer) -> str:
         return self.ids[image].decode()
 
-    def file(self, image: int) -> str:
+    def file(self, image: int | np.integer) -> str:
         return self.files[image].decode() if len(self.files) else f"{self.image_id(image)}.jpg"
 
-    def box_rows(self, image: int) -> slice:
+    def box_rows(self, image: int | np.integer) -> slice:
         return slice(self.box_offsets[image], self.box_offsets[image + 1])
 
     def locate(self, ids: np.ndarray) -> np.ndarray:
@@ -189,7 +189,10 @@ class Annotations:
         owner, below = self.classes.descendants.expand(labels.label[lost])
         implied = Labels(labels.image[lost[owner]], below, np.full(len(below), IMPLIED_ABSENT))
         labels = Labels(*map(np.concatenate, zip(labels, implied, strict=True)))
-        boxes, labels = boxes._replace(label=new[boxes.label]), labels._replace(label=new[labels.label])
+        boxes, labels = (
+            boxes._replace(label=new[boxes.label]),
+            labels._replace(label=new[labels.label]),
+        )
         subset = Annotations.from_rows(
             self.classes.subset(keep),
             self.ids,

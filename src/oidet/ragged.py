@@ -34,7 +34,7 @@ class Ragged(NamedTuple):
     offsets: np.ndarray
     items: np.ndarray
 
-    def of(self, index: int) -> np.ndarray:
+    def of(self, index: int | np.integer) -> np.ndarray:
         return self.items[self.offsets[index] : self.offsets[index + 1]]
 
     def expand(self, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

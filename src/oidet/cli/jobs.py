@@ -72,7 +72,12 @@ def _run(config: Config, given: list[str]) -> None:
                 settings.settle_evaluation(config, given, checkpoint)
             job = settings.job_settings(config, checkpoint.about["model"]["name"])
             os.environ[JOB_CONFIG] = str(job.run.config.resolve())
-            evaluate(job, Evaluation(checkpoint, config["model"], config["micro_batch"], config["submission"]))
+            evaluate(
+                job,
+                Evaluation(
+                    checkpoint, config["model"], config["micro_batch"], config["submission"]
+                ),
+            )
         else:
             training = settings.training_settings(config)
             job = settings.job_settings(config, training.model.name)
@@ -86,5 +91,9 @@ def _quieten(leader: bool) -> None:
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
         warnings.filterwarnings("ignore", category=FutureWarning, module=name)
-    for advice in ("does not have many workers", "overridden `transfer_batch_to_device`", "The `srun` command is available"):
+    for advice in (
+        "does not have many workers",
+        "overridden `transfer_batch_to_device`",
+        "The `srun` command is available",
+    ):
         warnings.filterwarnings("ignore", f".*{advice}")

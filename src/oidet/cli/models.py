@@ -55,7 +55,9 @@ def predict_command(arguments: list[str]) -> None:
     def draw(image_id: str, pixels: np.ndarray, found: Detections) -> None:
         args.draw.mkdir(parents=True, exist_ok=True)
         sure = found.take(found.score >= args.draw_threshold)
-        draw_detections(pixels, sure, detector.classes).save(args.draw / f"{image_id}.jpg", quality=90)
+        draw_detections(pixels, sure, detector.classes).save(
+            args.draw / f"{image_id}.jpg", quality=90
+        )
 
     on_photo = draw if args.draw else None
     found = predict(detector, paths, batch=args.batch, exif=args.exif, on_photo=on_photo)
@@ -69,9 +71,13 @@ def _write_predictions(args: Namespace, found: "Predictions", *, expand: bool) -
     if args.format == "csv":
         predictions.write_csv(args.out, found.detections, found.ids, found.classes)
     elif args.format == "kaggle":
-        predictions.write_kaggle(args.out, found.detections, found.ids, found.classes, expand=expand)
+        predictions.write_kaggle(
+            args.out, found.detections, found.ids, found.classes, expand=expand
+        )
     else:  # COCO names its files after their numeric ids
-        numeric = all(map(str.isdecimal, found.ids)) and len(set(map(int, found.ids))) == len(found.ids)
+        numeric = all(map(str.isdecimal, found.ids)) and len(set(map(int, found.ids))) == len(
+            found.ids
+        )
         ids: list[str | int] = [int(image_id) if numeric else image_id for image_id in found.ids]
         results = predictions.coco_results(found.detections, ids, found.sizes, found.classes)
         write_text(args.out, json.dumps(results))

@@ -39,7 +39,9 @@ _CIRCUMSTANCES = {
 
 def model_settings(config: Config) -> ModelSettings:
     values = {key: value for key, value in config["model"].items() if key != "backbone_weights"}
-    return build(ModelSettings, "model", values | {"federated": config["loss"]["name"] == "federated"})
+    return build(
+        ModelSettings, "model", values | {"federated": config["loss"]["name"] == "federated"}
+    )
 
 
 def training_settings(config: Config) -> Training:
@@ -66,7 +68,8 @@ def training_settings(config: Config) -> Training:
         ),
         schedule.for_batch(global_batch, recipe["global_batch"]),
         config["ema"],
-        *(None if trainer[key] == -1 else trainer[key] for key in ("max_steps", "max_epochs")),
+        max_steps=None if trainer["max_steps"] == -1 else trainer["max_steps"],
+        max_epochs=None if trainer["max_epochs"] == -1 else trainer["max_epochs"],
         validate_every=None if spacing == "auto" else spacing,
         log_every=trainer["log_every_n_steps"],
         checkpoint_minutes=config["checkpoint_minutes"],
@@ -87,7 +90,9 @@ def settle_evaluation(config: Config, given: list[str], checkpoint: Checkpoint) 
 def job_settings(config: Config, model: str) -> Job:
     """Also settles `run_dir` in `config`."""
     dataset = build(Dataset, "dataset", config["dataset"])
-    hardware = Hardware.settle({k: v for k, v in config["trainer"].items() if k not in _HANDLED_HERE})
+    hardware = Hardware.settle(
+        {k: v for k, v in config["trainer"].items() if k not in _HANDLED_HERE}
+    )
     kind = config["sampler"]["name"] if "sampler" in config else "eval"
     if config["run_dir"] is None:
         config["run_dir"] = f"runs/{dataset.name}-{model}-{kind}-{_digest(config)}"
@@ -99,7 +104,8 @@ def job_settings(config: Config, model: str) -> Job:
             logger["project"],
             logger["entity"],
             group=logger["group"] or sweep.get("name") or f"{dataset.name}-{model}",
-            name=sweep.get("job") or (f"{kind} seed={config['seed']}" if "seed" in config else kind),
+            name=sweep.get("job")
+            or (f"{kind} seed={config['seed']}" if "seed" in config else kind),
             job_type=kind,
             tags=logger["tags"],
             references=published_figures(model, dataset.name),

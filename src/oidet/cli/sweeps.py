@@ -95,8 +95,13 @@ def print_sweep(folder: Path) -> None:
         others, groups = [key for key in keys if key != "seed"], defaultdict(list)
         for path, values in figures.items():
             groups[tuple(map(jobs[path].get, others))].append(values)
-        rows = [[*key, len(runs), *map(_spread, zip(*runs, strict=True))] for key, runs in groups.items()]
-        print_table([*others, "seeds", *header], rows, "Mean ± standard deviation", left=len(others))
+        rows = [
+            [*key, len(runs), *map(_spread, zip(*runs, strict=True))]
+            for key, runs in groups.items()
+        ]
+        print_table(
+            [*others, "seeds", *header], rows, "Mean ± standard deviation", left=len(others)
+        )
 
 
 def _spread(values: Sequence[Any]) -> str:

@@ -53,6 +53,13 @@ class Dataset:
     def protocol(self) -> str:
         return "voc" if self.exhaustive else "mmdet"
 
+    @property
+    def lacks_boxes(self) -> bool:
+        """A test split without boxes is usual. A validation split without them is a mistake, and
+        is refused when it is opened."""
+        boxes = self.sources(self.val_split, labels=False).boxes
+        return "val" not in self.val_split.lower() and not boxes.exists()
+
     def sources(self, split: str, *, labels: bool) -> layouts.Sources:
         if self.name == "toy":
             build_once(self.folder, toy.draw)

@@ -59,7 +59,9 @@ def sources(name: str, root: Path, split: str, *, labels: bool) -> Sources:
 def _open_images(name: str, files: GoogleFiles, labels: bool) -> Sources:
     """Google's files or, for the Challenge, TSD's in place of its boxes or of its classes."""
     tsd_boxes = files.boxes.with_suffix(".txt")
-    tsd_classes = [files.classes.with_name(n) for n in ("cls-label-description.csv", "class_label_tree.np")]
+    tsd_classes = [
+        files.classes.with_name(n) for n in ("cls-label-description.csv", "class_label_tree.np")
+    ]
     challenge = name == "oi_challenge2019"
     boxes_are_tsd = challenge and tsd_boxes.exists() and not files.boxes.exists()
     classes_are_tsd = boxes_are_tsd or (

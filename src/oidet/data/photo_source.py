@@ -50,7 +50,9 @@ class PhotoSource:
             except OSError:
                 continue
         file = split.file(images[0])
-        where = f"{self.prefix}{file} in {self.shards.folder}" if self.shards else self.folder / file
+        where = (
+            f"{self.prefix}{file} in {self.shards.folder}" if self.shards else self.folder / file
+        )
         raise InputError(f"The photos are missing: expected, for example, {where}.")
 
     def aspects(self, split: Stored) -> np.ndarray:

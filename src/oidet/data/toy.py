@@ -5,7 +5,6 @@ It is written as JPEGs and Open Images v6 files, and read back by the same code 
 
 import csv
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 
 import cv2
@@ -21,7 +20,7 @@ log = logging.getLogger(__name__)
 SEED = 2019
 SIZES = ((128, 96), (96, 128))
 # For each split: boxes of the most frequent class, and of the rarest.
-EXTREMES = {"train": (1500, 10), "validation": (90, 15)}
+EXTREMES = {"train": (4000, 20), "validation": (500, 10)}
 COLOURS = {
     "red": (205, 55, 50),
     "green": (60, 165, 75),
@@ -69,7 +68,7 @@ def draw(root: Path, extremes: dict[str, tuple[int, int]] = EXTREMES) -> None:
             boxes, labels = csv.writer(one), csv.writer(two)
             boxes.writerow(["ImageID", "LabelName", "XMin", "XMax", "YMin", "YMax", "IsGroupOf"])
             labels.writerow(["ImageID", "Source", "LabelName", "Confidence"])
-            for boxed in _scenes(rng.permutation(np.repeat(by_frequency, counts)), rng):
+            for boxed in _scenes(np.repeat(by_frequency, counts), rng):
                 image_id = rng.bytes(8).hex()
                 absent, unverified = _other_classes(known, boxed, rng)
                 pixels, places, groups = _picture([*boxed, *unverified], rng)
@@ -77,18 +76,21 @@ def draw(root: Path, extremes: dict[str, tuple[int, int]] = EXTREMES) -> None:
                 for label, (x1, y1, x2, y2), group in zip(boxed, places, groups, strict=False):
                     boxes.writerow([image_id, known.ids[label], x1, x2, y1, y2, int(group)])
                 for label in sorted({*boxed, *absent}):
-                    labels.writerow([image_id, "verification", known.ids[label], int(label in boxed)])
+                    labels.writerow(
+                        [image_id, "verification", known.ids[label], int(label in boxed)]
+                    )
     write_classes(files.classes, known)
     write_hierarchy(files.hierarchy, known)
 
 
-def _scenes(objects: np.ndarray, rng: np.random.Generator) -> Iterator[list[int]]:
-    """One to three objects for each picture, and now and then none."""
-    at = 0
-    while at < len(objects):
-        count = rng.choice(4, p=[0.02, 0.33, 0.35, 0.3])
-        yield objects[at : at + count].tolist()
-        at += count
+def _scenes(objects: np.ndarray, rng: np.random.Generator) -> list[list[int]]:
+    """One to three of the `objects` for each picture, and now and then none. They come sorted by
+    class and only a fifth are shuffled, so that most pictures show one class, as photos do."""
+    strays = np.flatnonzero(rng.random(len(objects)) < 0.2)
+    objects[strays] = rng.permutation(objects[strays])
+    ends = rng.choice(4, len(objects), p=[0.02, 0.33, 0.35, 0.3]).cumsum()
+    scenes = np.split(objects, ends[ends < len(objects)])
+    return [scenes[i].tolist() for i in rng.permutation(len(scenes))]
 
 
 def _other_classes(
@@ -114,8 +116,8 @@ def _picture(
     places: list[np.ndarray] = []
     groups = [bool(rng.random() < 0.03) for _ in objects]
     for label, group in zip(objects, groups, strict=True):
-        sides = rng.uniform(44, 52) if group else rng.uniform(20, 44)
-        sides = sides * np.exp(rng.uniform(-0.12, 0.12, 2))
+        side = rng.uniform(44, 52) if group else rng.uniform(14, 40)
+        sides = side * np.exp(rng.uniform(-0.2, 0.2, 2))
         corners = rng.uniform(0, size - sides, (30, 2))
         tries = np.hstack([corners, corners + sides])
         covered = ioa(tries, places).sum(axis=1) + ioa(places, tries).sum(axis=0)
@@ -123,7 +125,11 @@ def _picture(
         cells = [(0.0, 0.0), (0.6, 0.0), (0.0, 0.6), (0.6, 0.6)] if group else [(0.0, 0.0)]
         for cell in cells:
             _paint(pixels, label, box[:2] + sides * cell, sides * (0.4 if group else 1), rng)
-    noisy = (pixels + rng.normal(0, 5, pixels.shape)).clip(0, 255).astype(np.uint8)
+    for _ in range(rng.integers(3, 9)):  # twigs, which hide parts of the objects
+        start, end = rng.uniform(0, size, (2, 2)).astype(int).tolist()
+        colour = rng.uniform(30, 225, 3).tolist()
+        cv2.line(pixels, start, end, colour, int(rng.integers(1, 3)), cv2.LINE_AA)
+    noisy = (pixels + rng.normal(0, 10, pixels.shape)).clip(0, 255).astype(np.uint8)
     return noisy, [(box / np.tile(size, 2)).round(6).tolist() for box in places], groups
 
 
@@ -131,7 +137,10 @@ def _paint(
     pixels: np.ndarray, label: int, corner: np.ndarray, sides: np.ndarray, rng: np.random.Generator
 ) -> None:
     colour, shape = LEAVES[label]
-    shade = (np.array(COLOURS[colour]) * rng.uniform(0.8, 1.15) + rng.normal(0, 10, 3)).clip(0, 255)
-    outlines = [(corner + (outline + 1) / 2 * sides - 0.5) * 16 for outline in SHAPES[shape]]
+    shade = (np.array(COLOURS[colour]) * rng.uniform(0.6, 1.2) + rng.normal(0, 22, 3)).clip(0, 255)
+    tilt = cv2.getRotationMatrix2D((0, 0), rng.uniform(-18, 18), 1)[:, :2]
+    tilted = [outline @ tilt for outline in SHAPES[shape]]
+    low, extent = tilted[0].min(axis=0), np.ptp(tilted[0], axis=0)
+    outlines = [(corner + (outline - low) / extent * sides - 0.5) * 16 for outline in tilted]
     points = [outline.round().astype(np.int32) for outline in outlines]
     cv2.fillPoly(pixels, points, shade.tolist(), cv2.LINE_AA, shift=4)

@@ -21,7 +21,7 @@ class Rule(NamedTuple):
 
 
 class Sample(NamedTuple):
-    index: Tensor
+    chosen: Tensor
     """(B, samples) anchors or proposals."""
     box: Tensor
     """Their box, `BACKGROUND`, or `IGNORED` where there were too few to choose from."""

@@ -77,7 +77,9 @@ def _resnet(settings: ModelSettings) -> nn.Module:
         build = resnet50 if settings.backbone == "resnet50" else resnet18
         body = build(norm_layer=norm, zero_init_residual=True)
     for name, parameter in body.named_parameters():
-        parameter.requires_grad_(not (settings.frozen and name.startswith(("conv1", "bn1", "layer1"))))
+        parameter.requires_grad_(
+            not (settings.frozen and name.startswith(("conv1", "bn1", "layer1")))
+        )
     return body
 
 

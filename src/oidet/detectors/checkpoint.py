@@ -90,7 +90,11 @@ def load(
 
 
 def describe(detector: Detector) -> dict[str, Any]:
-    return {"format": FORMAT, "model": asdict(detector.settings), "classes": detector.classes.to_plain()}
+    return {
+        "format": FORMAT,
+        "model": asdict(detector.settings),
+        "classes": detector.classes.to_plain(),
+    }
 
 
 def write(content: dict[str, Any], path: Path) -> None:
@@ -116,7 +120,9 @@ def start_from(detector: Detector, checkpoint: Checkpoint) -> None:
     if source.settings.name != detector.settings.name:
         raise InputError(f"{checkpoint.path} needs model={source.settings.name}.")
     if source.settings.federated != detector.settings.federated:
-        raise InputError(f"{checkpoint.path} and this run must both use loss=federated, or neither.")
+        raise InputError(
+            f"{checkpoint.path} and this run must both use loss=federated, or neither."
+        )
     theirs = torch.from_numpy(detector.classes.indices_in(source.classes, by_name=True)).long()
     ours = (theirs >= 0).nonzero()[:, 0]
     source_rows = source.network.class_rows()
@@ -131,4 +137,9 @@ def start_from(detector: Detector, checkpoint: Checkpoint) -> None:
         raise InputError(f"{checkpoint.path} does not fit this model: {wrong}.")
     detector.load_state_dict(weights)
     shared = some(detector.classes.names[i] for i in ours) or "none"
-    log.info("Starting from %s, with its head for %d shared classes: %s.", checkpoint.path, len(ours), shared)
+    log.info(
+        "Starting from %s, with its head for %d shared classes: %s.",
+        checkpoint.path,
+        len(ours),
+        shared,
+    )

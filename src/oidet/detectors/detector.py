@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from os import PathLike
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ class Detector(nn.Module):
     def __init__(self, settings: ModelSettings, classes: Classes) -> None:
         super().__init__()
         self.settings, self.classes = settings, classes
-        build = {"faster_rcnn": FasterRCNN, "retinanet": RetinaNet, "ssd": SSD}[settings.name]
+        build: Any = {"faster_rcnn": FasterRCNN, "retinanet": RetinaNet, "ssd": SSD}[settings.name]
         self.network: FasterRCNN | RetinaNet | SSD = build(settings, len(classes))
         self.network.to(memory_format=torch.channels_last)
 

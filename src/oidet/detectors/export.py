@@ -4,6 +4,7 @@ import json
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,12 +31,16 @@ class _Graph(nn.Module):
         if settings.name == "ssd":
             size = torch.tensor([settings.short_side] * 2)
         else:
-            scale = torch.minimum(settings.long_side / sides.max(), settings.short_side / sides.min())
+            scale = torch.minimum(
+                settings.long_side / sides.max(), settings.short_side / sides.min()
+            )
             size = (sides * scale + 0.5).floor().long().clamp(min=1)
         padding = (settings.pad_to - size % settings.pad_to) % settings.pad_to
+        traced: Any = [*size, *padding]  # tensors in place of ints keep the sizes open
+        height, width, below, right = traced
         pixels = photo.permute(2, 0, 1)[None].float()
-        pixels = F.interpolate(pixels, size=(size[0], size[1]), mode="bilinear").round()
-        pixels = F.pad(pixels, [0, padding[1], 0, padding[0]])  # type: ignore[list-item]
+        pixels = F.interpolate(pixels, size=(height, width), mode="bilinear").round()
+        pixels = F.pad(pixels, [0, right, 0, below])
         images = Images(pixels.permute(0, 2, 3, 1), size.flip(0)[None])
         (found,) = self.network.candidates(images)
         boxes, scores, labels = suppress(found, self.network.nms_iou, self.network.max_detections)

@@ -42,7 +42,9 @@ class FasterRCNN(detection.FasterRCNN):
         if settings.federated:
             nn.init.constant_(predictor.cls_score.bias, -math.log(99))
         anchors = GridAnchors.pyramid(strides, [settings.anchor_scale])
-        super().__init__(backbone, rpn_anchor_generator=anchors, box_head=head, box_predictor=predictor)
+        super().__init__(
+            backbone, rpn_anchor_generator=anchors, box_head=head, box_predictor=predictor
+        )
         self.transform = Normalise()
         self.settings, self.classes, self.pooled_strides = settings, classes, strides[:-1]
 
@@ -62,13 +64,17 @@ class FasterRCNN(detection.FasterRCNN):
     def features(self, images: Images) -> list[Tensor]:
         return list(self.backbone(self.transform(images)).values())
 
-    def losses(self, images: Images, targets: Targets, generator: torch.Generator) -> dict[str, Tensor]:
+    def losses(
+        self, images: Images, targets: Targets, generator: torch.Generator
+    ) -> dict[str, Tensor]:
         settings, features = self.settings, self.features(images)
         table = FeatureTable(features)
         inside = self.anchor_generator.inside(features, images.sizes, settings.pad_to)
         losses = rpn_losses(self.rpn, table, inside, targets, settings.anchor_samples, generator)
 
-        proposals = propose(self.rpn, features, images.sizes, 2 * settings.proposals, settings.proposals)
+        proposals = propose(
+            self.rpn, features, images.sizes, 2 * settings.proposals, settings.proposals
+        )
         own = torch.arange(targets.labels.shape[1], device=proposals.device)
         assigned = [
             torch.where(targets.labels >= 0, own, IGNORED),  # true boxes are proposals too
@@ -111,7 +117,9 @@ class FasterRCNN(detection.FasterRCNN):
     ) -> tuple[Tensor, Tensor]:
         """(B, R, classes + 1) logits and (B, R, classes + 1, 4) deltas."""
         if rois.is_cpu and not torch.jit.is_tracing():
-            pooled = roi_align.pool_from_table(table or FeatureTable(features), self.pooled_strides, rois)
+            pooled = roi_align.pool_from_table(
+                table or FeatureTable(features), self.pooled_strides, rois
+            )
         else:
             pooled = roi_align.pool(features, self.pooled_strides, rois)
         logits, deltas = self.roi_heads.box_predictor(self.roi_heads.box_head(pooled))

@@ -73,7 +73,9 @@ def read_foreign(path: Path) -> Foreign:
     content = read_tensors(path)
     if "oidet" in content:
         raise InputError(f"{path} is an oidet checkpoint already.")
-    weights = {str(k).removeprefix("module."): v for k, v in content.get("state_dict", content).items()}
+    weights = {
+        str(k).removeprefix("module."): v for k, v in content.get("state_dict", content).items()
+    }
     meta = content.get("meta") or {}
     names = meta.get("CLASSES") or meta.get("dataset_meta", {}).get("classes") or ()
     for model, (key, rows, background) in _SIGNATURES.items():
@@ -107,8 +109,12 @@ def class_order(foreign: Foreign, listed: Classes, source: str, *, numbered: boo
     if in_place.mean() > 0.9 and (numbered or in_place.sum() + len(unknown) == len(listed)):
         order, assumed = list(range(len(listed))), np.flatnonzero(~in_place).tolist()
     elif unknown or numbered:
-        differing = unknown or [foreign.names[place] for place in np.flatnonzero(~in_place)]
-        raise InputError(f"{source} is not the class list of {foreign.path}: see {some(differing)}.")
+        differing = unknown or [
+            foreign.names[place] for place in np.flatnonzero(~in_place).tolist()
+        ]
+        raise InputError(
+            f"{source} is not the class list of {foreign.path}: see {some(differing)}."
+        )
     else:
         order, assumed = _by_name(foreign, listed, options, source)
     for place in assumed:
@@ -125,7 +131,9 @@ def _by_name(
     for name, found in zip(foreign.names, options, strict=True):
         if seen[found[0]] == len(found):
             raise InputError(f"{foreign.path} has the class {name!r} more often than {source}.")
-        order.append(sorted(found, key=lambda i: listed.ids[i] not in _LIKELY_FIRST)[seen[found[0]]])
+        order.append(
+            sorted(found, key=lambda i: listed.ids[i] not in _LIKELY_FIRST)[seen[found[0]]]
+        )
         seen[found[0]] += 1
     return order, [place for place, found in enumerate(options) if len(found) > 1]
 

@@ -76,9 +76,13 @@ def predict(
                 log.warning("Skipping %s: %s.", paths[image], photos.reason(error))
         return loaded
 
-    batches = [range(start, min(start + batch, len(paths))) for start in range(0, len(paths), batch)]
+    batches = [
+        range(start, min(start + batch, len(paths))) for start in range(0, len(paths), batch)
+    ]
     for loaded in track(prefetched(load, batches), "Detecting", len(batches)):
-        found = detector.detect([detector.resize(pixels) for pixels in loaded.values()], list(loaded))
+        found = detector.detect(
+            [detector.resize(pixels) for pixels in loaded.values()], list(loaded)
+        )
         parts.append(found)
         for image, pixels in loaded.items():
             sizes[image] = pixels.shape[1::-1]

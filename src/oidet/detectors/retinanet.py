@@ -56,7 +56,9 @@ class RetinaNet(detection.RetinaNet):
         mask = federated.background if federated else None
 
         background, parts = [], []
-        for feature, anchors, box, rows in zip(features, levels, by_level, foregrounds, strict=True):
+        for feature, anchors, box, rows in zip(
+            features, levels, by_level, foregrounds, strict=True
+        ):
             logits = by_anchor(F.conv2d(head.conv(feature), weight, bias, padding=1), width)
             loss, logits = focal.background_loss(logits, box == BACKGROUND, mask, rows)
             deltas = self._deltas(feature).flatten(0, 1).index_select(0, rows).float()

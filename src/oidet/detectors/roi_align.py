@@ -57,7 +57,11 @@ def pool_from_table(table: FeatureTable, strides: list[int], boxes: Tensor) -> T
 
 def _axis_weights(low: Tensor, high: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
     """Along one axis: each bin's first cell (R, 7), and the weights from there on (R, 7, span)."""
-    low, step, last = low[:, None, None], ((high - low) / SIZE)[:, None, None], cells[:, None, None] - 1
+    low, step, last = (
+        low[:, None, None],
+        ((high - low) / SIZE)[:, None, None],
+        cells[:, None, None] - 1,
+    )
     samples = step.ceil()
     nth = torch.arange(max(1, int(samples.max())))
     share = (nth < samples) / samples.clamp(min=1)

@@ -22,7 +22,9 @@ def propose(
 ) -> Tensor:
     """(B, at most `keep`, 4) proposals, padded with boxes that have no area."""
     levels = []
-    for logits, deltas, anchors in zip(*rpn.head(features), rpn.anchor_generator(features), strict=True):
+    for logits, deltas, anchors in zip(
+        *rpn.head(features), rpn.anchor_generator(features), strict=True
+    ):
         scores, best = top(by_anchor(logits, 1)[..., 0].float(), per_level)
         boxes = decode(pick(by_anchor(deltas, 4), best), anchors[best], UNIT, sizes[:, None])
         levels.append((boxes, scores.masked_fill(area(boxes) <= 0, -torch.inf)))
@@ -60,8 +62,12 @@ def rpn_losses(
         for layer in (rpn.head.cls_logits, rpn.head.bbox_pred)
     )
     positive, chosen = box >= 0, anchors[index]
-    wanted = encode(torch.where(positive[..., None], pick(targets.boxes, box), chosen), chosen, UNIT)
-    objectness = F.binary_cross_entropy_with_logits(logits[..., 0], positive.float(), reduction="none")
+    wanted = encode(
+        torch.where(positive[..., None], pick(targets.boxes, box), chosen), chosen, UNIT
+    )
+    objectness = F.binary_cross_entropy_with_logits(
+        logits[..., 0], positive.float(), reduction="none"
+    )
     normaliser = torch.stack([positive, box == BACKGROUND]).sum(dim=2).clamp(min=1).sum()
     return {
         "rpn_class": (objectness * (box != IGNORED)).sum() / normaliser,

@@ -44,7 +44,9 @@ class SSD(ssd.SSD):
     def class_rows(self) -> dict[str, Tensor]:
         """As in `RetinaNet`, with the background's rows last."""
         return {
-            f"head.classification_head.module_list.{level}": torch.arange(count * (self.classes + 1))
+            f"head.classification_head.module_list.{level}": torch.arange(
+                count * (self.classes + 1)
+            )
             .view(count, -1)
             .T.roll(-1, dims=0)
             for level, count in enumerate(self.anchor_generator.counts)
@@ -62,7 +64,9 @@ class SSD(ssd.SSD):
         positives = positive.sum(dim=1, keepdim=True)
         with torch.no_grad():
             surprise = -logits.log_softmax(dim=2, dtype=torch.float32)[..., 0]
-            rank = surprise.masked_fill(~background, -1).argsort(dim=1, descending=True).argsort(dim=1)
+            rank = (
+                surprise.masked_fill(~background, -1).argsort(dim=1, descending=True).argsort(dim=1)
+            )
             hard = background & (rank < NEGATIVES_PER_POSITIVE * positives)
 
         rows = (positive | hard).flatten().nonzero()[:, 0]
@@ -82,7 +86,9 @@ class SSD(ssd.SSD):
         features = self.features(images)
         outputs = zip(*self._outputs(features), self.anchor_generator(features), strict=True)
         levels = [
-            best_pairs(logits.float().softmax(dim=2)[..., 1:], deltas, anchors, SCALED, images.sizes)
+            best_pairs(
+                logits.float().softmax(dim=2)[..., 1:], deltas, anchors, SCALED, images.sizes
+            )
             for logits, deltas, anchors in outputs
         ]
         return above_threshold(levels, self.settings.score_threshold)
@@ -90,6 +96,9 @@ class SSD(ssd.SSD):
     def _outputs(self, features: list[Tensor]) -> list[list[Tensor]]:
         """Logits and box deltas, each by level."""
         return [
-            [by_anchor(conv(x), head.num_columns) for conv, x in zip(head.module_list, features, strict=True)]
+            [
+                by_anchor(conv(x), head.num_columns)
+                for conv, x in zip(head.module_list, features, strict=True)
+            ]
             for head in (self.head.classification_head, self.head.regression_head)
         ]

@@ -26,7 +26,9 @@ def read_tensors(path: Path) -> dict[str, Any]:
             return safetensors.torch.load_file(path)
         content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file raises nearly any type
-        if isinstance(error, pickle.UnpicklingError) and (kind := re.search(r"GLOBAL (\S+)", str(error))):
+        if isinstance(error, pickle.UnpicklingError) and (
+            kind := re.search(r"GLOBAL (\S+)", str(error))
+        ):
             raise InputError(
                 f"{path} holds a pickled Python object ({kind[1]}), and loading that could run "
                 "code. If you trust the file, save its tensors and plain values again."
@@ -42,7 +44,11 @@ def vgg_key(key: str) -> str:
     _, layer, kind = key.split(".")
     if int(layer) < 23:
         return key
-    return f"extra.0.{int(layer) - 23}.{kind}" if int(layer) < 30 else f"extra.0.7.{int(layer) - 30}.{kind}"
+    return (
+        f"extra.0.{int(layer) - 23}.{kind}"
+        if int(layer) < 30
+        else f"extra.0.7.{int(layer) - 30}.{kind}"
+    )
 
 
 def load_backbone(detector: Detector, source: str) -> None:
@@ -53,7 +59,9 @@ def load_backbone(detector: Detector, source: str) -> None:
     weights = content.get("state_dict", content)
     module = detector.network.backbone
     if detector.settings.backbone == "vgg16":
-        weights = {vgg_key(k): v for k, v in weights.items() if re.fullmatch(r"features\.\d+\.\w+", k)}
+        weights = {
+            vgg_key(k): v for k, v in weights.items() if re.fullmatch(r"features\.\d+\.\w+", k)
+        }
         needed = [k for k in module.state_dict() if k.startswith(("features.", "extra.0."))]
         if not any(key.startswith("extra.0.7.") for key in weights):
             needed = [key for key in needed if not key.startswith("extra.0.7.")]
@@ -97,7 +105,9 @@ def _local_file(source: str) -> Path:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             # torchvision names its files after their SHA-256.
-            digest = path.stem.rpartition("-")[2] if url.hostname == "download.pytorch.org" else None
+            digest = (
+                path.stem.rpartition("-")[2] if url.hostname == "download.pytorch.org" else None
+            )
             with FileLock(f"{path}.lock"):
                 if not path.exists():
                     torch.hub.download_url_to_file(source, str(path), digest)

@@ -100,7 +100,9 @@ def with_hierarchy(classes: Classes, tree: Tree) -> Classes:
 
 def write_classes(path: Path, classes: Classes) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file, lineterminator="\n").writerows(zip(classes.ids, classes.names, strict=True))
+        csv.writer(file, lineterminator="\n").writerows(
+            zip(classes.ids, classes.names, strict=True)
+        )
 
 
 def write_hierarchy(path: Path, classes: Classes) -> None:

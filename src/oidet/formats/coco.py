@@ -74,7 +74,9 @@ def coco_ap(path: Path, truth: Annotations, found: Detections, images: np.ndarra
                 "area": box[2] * box[3],
                 "iscrowd": int(row.get("iscrowd") in (1, "1")),
             }
-            for place, (row, box) in enumerate(zip(data["annotations"], boxes.tolist(), strict=True))
+            for place, (row, box) in enumerate(
+                zip(data["annotations"], boxes.tolist(), strict=True)
+            )
         ],
     }
     with redirect_stdout(io.StringIO()):

@@ -32,7 +32,9 @@ def opened(path: Path) -> Iterator[BinaryIO]:
     except UnicodeDecodeError:
         raise not_text(path) from None
     except (OSError, csv.Error) as error:
-        raise InputError(f"{path} cannot be read; it may be truncated or damaged: {error}") from None
+        raise InputError(
+            f"{path} cannot be read; it may be truncated or damaged: {error}"
+        ) from None
 
 
 def not_text(source: object) -> InputError:
@@ -123,7 +125,9 @@ def without_header(path: Path, lines: list[str]) -> Delimited:
         widths = Counter(len(cells_of(line, delimiter)) for line in parted[delimiter])
         width, title = widths.most_common(1)[0][0], lines.index(parted[delimiter][0])
     mark = 3 if not title and lines[0].startswith("\ufeff") else 0
-    return Delimited(path, delimiter, ("",) * width, mark + len("".join(lines[:title]).encode()), title)
+    return Delimited(
+        path, delimiter, ("",) * width, mark + len("".join(lines[:title]).encode()), title
+    )
 
 
 def _filled(cells: list[str]) -> int:

@@ -46,7 +46,9 @@ def classes_seen(tables: list[Table], tree: Tree | None) -> Classes:
             "other names, give the class list too."
         )
     if outside:
-        log.warning("%s lacks these classes, so they have no parent: %s", tree.source, some(outside))
+        log.warning(
+            "%s lacks these classes, so they have no parent: %s", tree.source, some(outside)
+        )
     return with_hierarchy(Classes.named([*seen, *(label for label, _ in tree.links)]), tree)
 
 
@@ -75,7 +77,9 @@ def with_labels(
         unmatched[image[known]] = False
         columns.refuse_respelt_ids(table, np.flatnonzero(~known), ids[unmatched])
         if not known.any():
-            log.warning("%s has no image in common with the boxes. Is it their split's?", table.name)
+            log.warning(
+                "%s has no image in common with the boxes. Is it their split's?", table.name
+            )
         image[~known] = len(ids) + np.arange((~known).sum())
         ids = np.concatenate([ids, theirs[~known]])
         labels = Labels(

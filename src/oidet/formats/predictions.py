@@ -161,5 +161,8 @@ def coco_results(
 
 
 def _by_image(detections: Detections, images: int) -> Iterator[Detections]:
-    ordered, offsets = detections.take(sorting(detections.image)), offsets_of(detections.image, images)
+    ordered, offsets = (
+        detections.take(sorting(detections.image)),
+        offsets_of(detections.image, images),
+    )
     return (ordered.take(slice(offsets[i], offsets[i + 1])) for i in range(images))

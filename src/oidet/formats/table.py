@@ -197,7 +197,9 @@ def _parse(file: Delimited, columns: dict[int, Column], block: bytes) -> dict[st
             ),
         )
         pieces = {i: table[str(i)] for i in types}
-        return {i: p.chunk(0) if p.num_chunks == 1 else p.combine_chunks() for i, p in pieces.items()}
+        return {
+            i: p.chunk(0) if p.num_chunks == 1 else p.combine_chunks() for i, p in pieces.items()
+        }
 
     text = pa.dictionary(pa.int32(), pa.string())
     with suppress(pa.ArrowInvalid):

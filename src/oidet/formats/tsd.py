@@ -60,7 +60,9 @@ def read_tsd_boxes(path: Path, classes: Classes) -> tuple[np.ndarray, Boxes]:
                     values.extend(_box(next(lines), len(classes)))
                     images.append(image)
         except StopIteration:
-            raise InputError(f"{path}, row {number}: truncated in the middle of a record.") from None
+            raise InputError(
+                f"{path}, row {number}: truncated in the middle of a record."
+            ) from None
         except UnicodeDecodeError:
             raise
         except ValueError as error:

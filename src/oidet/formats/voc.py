@@ -70,7 +70,9 @@ def _read_image(path: Path, image_id: str) -> tuple[str, list[_Object]]:
             raise InputError(f"{path}: an <object> has no <name>.")
         if difficult not in ("", "0", "1", "false", "true", "unspecified"):
             raise InputError(f"{path}: <difficult> is {difficult!r}; it must be 0 or 1.")
-        x1, y1, x2, y2 = (number(entry, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax"))
+        x1, y1, x2, y2 = (
+            number(entry, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")
+        )
         # VOC's corners count from 1 and include their last pixel.
         corners = [(x1 - 1) / width, (y1 - 1) / height, x2 / width, y2 / height]
         objects.append(_Object(name, corners, difficult in ("1", "true")))

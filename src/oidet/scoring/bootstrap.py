@@ -33,7 +33,9 @@ def resample_counts(images: np.ndarray, resamples: int, rng: np.random.Generator
     return counts
 
 
-def resampled_aps(evidence: Evidence, class_ids: list[str], resamples: int, seed: int = 0) -> np.ndarray:
+def resampled_aps(
+    evidence: Evidence, class_ids: list[str], resamples: int, seed: int = 0
+) -> np.ndarray:
     """(class, resample), NaN where a resample has no box of the class.
 
     Runs on the same images get the same resamples from the same seed, which pairs them.

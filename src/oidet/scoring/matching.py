@@ -6,7 +6,7 @@ highest-scoring claimant.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from oidet.annotations import DIFFICULT, GROUP, Annotations, Detections
 from oidet.boxes import has_area, paired_ioa, paired_iou
 from oidet.ragged import run_starts, sorting
 from oidet.scoring.protocols import Protocol
-from oidet.threads import THREADS
+from oidet.threads import prefetched
 
 CHUNK_ROWS = 200_000
 CHUNK_CELLS = 4_000_000
@@ -43,12 +43,9 @@ class Matches(NamedTuple):
 def match(truth: Annotations, detections: Detections, protocol: Protocol) -> Matches:
     """Match `detections`, whose images and classes index those of `truth`."""
     order = np.arange(len(detections.image), dtype=np.int32)[sorting(detections.image)]
-    chunks = [order[rows] for rows in _chunks(detections.image[order], len(truth.classes))]
-    if len(chunks) == 1:
-        return _match_chunk(truth, detections, chunks[0], protocol)
-    with ThreadPoolExecutor(THREADS) as pool:
-        parts = pool.map(lambda rows: _match_chunk(truth, detections, rows, protocol), chunks)
-        return Matches.join(list(parts))
+    pieces = [order[rows] for rows in chunks(detections.image[order], len(truth.classes))]
+    work = partial(_match_chunk, truth, detections, protocol)
+    return Matches.join(list(prefetched(work, pieces) if len(pieces) > 1 else map(work, pieces)))
 
 
 def counted_boxes(
@@ -98,7 +95,7 @@ def best_overlaps(
     return best, overlap
 
 
-def _chunks(image: np.ndarray, classes: int) -> Iterator[slice]:
+def chunks(image: np.ndarray, classes: int) -> Iterator[slice]:
     """Runs of whole images, small enough for the cache and for an images × classes table."""
     bounds = np.append(run_starts(image), len(image))
     most_images, at = max(1, CHUNK_CELLS // max(1, classes)), 0
@@ -110,7 +107,7 @@ def _chunks(image: np.ndarray, classes: int) -> Iterator[slice]:
 
 
 def _match_chunk(
-    truth: Annotations, detections: Detections, rows: np.ndarray, protocol: Protocol
+    truth: Annotations, detections: Detections, protocol: Protocol, rows: np.ndarray
 ) -> Matches:
     classes = len(truth.classes)
     image, label = detections.image.take(rows), detections.label.take(rows)

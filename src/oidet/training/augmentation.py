@@ -1,6 +1,7 @@
 """Training augmentation. Pictures are (H, W, 3) RGB, and boxes are corners in pixels."""
 
 from collections.abc import Callable
+from typing import Any
 
 import cv2
 import numpy as np
@@ -22,13 +23,13 @@ def distort_colours(picture: np.ndarray, rng: np.random.Generator) -> np.ndarray
     """SSD's photometric distortion, on floats that are never clipped."""
     shift, scale, early, saturate, turn, permute = rng.random(6) < 0.5
     contrast = rng.uniform(0.5, 1.5) if scale else 1
-    pixels = picture.astype(np.float32)
+    pixels: Any = picture.astype(np.float32)
     if shift:
         pixels += rng.uniform(-32, 32)
     if scale and early:
         pixels *= contrast
     if saturate or turn:
-        hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV, dst=pixels)
+        hsv: Any = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV, dst=pixels)
         if saturate:
             hsv[..., 1] *= rng.uniform(0.5, 1.5)
         if turn:
@@ -43,17 +44,23 @@ def distort_colours(picture: np.ndarray, rng: np.random.Generator) -> np.ndarray
     return pixels
 
 
-def choose_crop(boxes: np.ndarray, width: int, height: int, rng: np.random.Generator) -> np.ndarray | None:
+def choose_crop(
+    boxes: np.ndarray, width: int, height: int, rng: np.random.Generator
+) -> np.ndarray | None:
     """MMDetection's rule: *every* box must reach the IoU threshold with the patch, and some box's
     centre must lie inside it. None means no crop."""
     while (threshold := CROP_THRESHOLDS[rng.integers(len(CROP_THRESHOLDS))]) is not None:
         sides = rng.uniform(0.3, 1, (CROP_TRIALS, 2)) * (width, height)
         corner = rng.uniform(0, (width, height) - sides)
         patches = np.hstack([corner, corner + sides]).astype(int)
-        good = (sides.max(axis=1) <= 2 * sides.min(axis=1)) & (patches[:, 2:] > patches[:, :2]).all(1)
+        good = (sides.max(axis=1) <= 2 * sides.min(axis=1)) & (patches[:, 2:] > patches[:, :2]).all(
+            1
+        )
         if len(boxes):
             overlap = paired_iou(patches.T[:, :, None].astype(float), boxes.T[:, None])
-            good &= (overlap.min(axis=1) >= threshold) & centred_in(boxes, patches[:, None]).any(axis=1)
+            good &= (overlap.min(axis=1) >= threshold) & centred_in(boxes, patches[:, None]).any(
+                axis=1
+            )
         if good.any():
             return patches[good.argmax()]
     return None

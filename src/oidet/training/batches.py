@@ -61,7 +61,10 @@ class Pipeline:
         return loaded, unreadable
 
     def batch(
-        self, loaded: list[tuple[int, np.ndarray]], unreadable: dict[str, str], rng: np.random.Generator
+        self,
+        loaded: list[tuple[int, np.ndarray]],
+        unreadable: dict[str, str],
+        rng: np.random.Generator,
     ) -> TrainingBatch:
         ids = [self.split.image_id(image) for image, _ in loaded]
         loaded = loaded or [(0, np.zeros((64, 64, 3), np.uint8))]

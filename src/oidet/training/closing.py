@@ -1,4 +1,4 @@
-"""What training and evaluation share: opening the run directory, and the closing pass that fills it."""
+"""What training and evaluation share: opening the run directory, and the closing pass."""
 
 import logging
 import signal
@@ -49,7 +49,11 @@ def open_run(job: Job, trainer: pl.Trainer) -> Iterator[Tracking]:
 
 
 def validation_for(job: Job, data: DetectionData, detector: Detector) -> Validation:
-    if job.validation_loss and not data.photos_only and data.truth.classes.ids != detector.classes.ids:
+    if (
+        job.validation_loss
+        and not data.photos_only
+        and data.truth.classes.ids != detector.classes.ids
+    ):
         raise InputError("validation_loss needs a split with the model's classes, in its order.")
     return Validation(data.truth, detector, [] if data.photos_only else _protocols(job, detector))
 
@@ -106,7 +110,9 @@ def _write(
     predictions.write_csv(folder / "predictions.csv", found, ids, truth.classes)
     if data.photos_only:
         expand = not module.detector.settings.federated
-        predictions.write_kaggle(folder / "submission.csv", found, ids, truth.classes, expand=expand)
+        predictions.write_kaggle(
+            folder / "submission.csv", found, ids, truth.classes, expand=expand
+        )
         return {"format": FORMAT, "images": len(ids), "unreadable": outcome.unreadable}
     findings = Findings(
         truth,

@@ -63,7 +63,9 @@ class Launch:
             if tasks > 1 and "SLURM_NTASKS_PER_NODE" not in env:
                 raise InputError("Ask SLURM for --ntasks-per-node, one for each GPU, not --ntasks.")
             if tasks > 1 and "SLURM_STEP_ID" not in env and "SLURM_JOB_PARTITION" in env:
-                raise InputError(f"SLURM granted {tasks} tasks, but only one runs. Start with srun.")
+                raise InputError(
+                    f"SLURM granted {tasks} tasks, but only one runs. Start with srun."
+                )
         else:
             return None
         if tasks % nodes:
@@ -108,7 +110,9 @@ class Hardware:
         if precision == "auto":
             has_bf16 = on_gpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
             precision = "bf16-mixed" if has_bf16 else "32"
-        precision = {"bf16": "bf16-mixed", "16": "16-mixed", "32-true": "32"}.get(precision, precision)
+        precision = {"bf16": "bf16-mixed", "16": "16-mixed", "32-true": "32"}.get(
+            precision, precision
+        )
         require_choice("trainer.precision", precision, ("32", "bf16-mixed", "16-mixed"))
         arguments |= {"devices": devices, "num_nodes": nodes, "precision": precision}
         return cls(arguments, per_node, launch)
@@ -132,7 +136,7 @@ class Hardware:
             os.environ.update(LOCAL_RANK=str(self.launch.rank), MASTER_PORT=str(port))
         # Broadcasting buffers in every forward pass would hang on uneven validation shares.
         ddp = DDPStrategy(timeout=TIMEOUT, broadcast_buffers=False, gradient_as_bucket_view=True)
-        defaults = {
+        defaults: dict[str, Any] = {
             "strategy": ddp if self.devices > 1 else "auto",
             "logger": False,
             "enable_checkpointing": False,
@@ -151,7 +155,9 @@ class Hardware:
 class _AtomicCheckpoints(TorchCheckpointIO):
     """Lightning's own drafts go to the temporary folder, and a move from there is a copy."""
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
         write(checkpoint, Path(path))
 
 

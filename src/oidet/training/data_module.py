@@ -53,7 +53,12 @@ class DetectionData(pl.LightningDataModule):
         workers: int = 0,
     ) -> None:
         super().__init__()
-        self.dataset, self.model, self.supervision, self.feeding = dataset, model, supervision, feeding
+        self.dataset, self.model, self.supervision, self.feeding = (
+            dataset,
+            model,
+            supervision,
+            feeding,
+        )
         self.val_batch, self.limit_val_batches = val_batch, limit_val_batches
         self.validation_loss, self.photos_only, self.workers = validation_loss, photos_only, workers
         self._prepared = False
@@ -90,7 +95,9 @@ class DetectionData(pl.LightningDataModule):
         self.train_photos = self.dataset.photos(training=True)
         self.train_photos.require_some(split, self.train_images)
         batching = feeding.batching
-        shapes_matter = self.model.name != "ssd" and 1 < batching.micro_batch < batching.global_batch
+        shapes_matter = (
+            self.model.name != "ssd" and 1 < batching.micro_batch < batching.global_batch
+        )
         self.aspects = self.train_photos.aspects(split) if shapes_matter else None
         length = feeding.sampler.epoch_length(self.train_images, split.class_images)
         self.epoch_steps = batching.steps(length)

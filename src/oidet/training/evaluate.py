@@ -32,12 +32,11 @@ class Evaluation:
 def evaluate(job: Job, evaluation: Evaluation) -> None:
     checkpoint, dataset = evaluation.checkpoint, job.dataset
     detector = checkpoint.detector(**evaluation.changes)
-    boxes = dataset.sources(dataset.val_split, labels=True).boxes
-    # A validation split without its boxes is a mistake. A test split without them is usual.
-    unannotated = not dataset.val_split.startswith("val") and not boxes.exists()
-    if unannotated:
-        log.info("There is no %s, so this split gets predictions only.", boxes)
-    photos_only = unannotated or evaluation.submission
+    photos_only = evaluation.submission or dataset.lacks_boxes
+    if dataset.lacks_boxes:
+        log.info(
+            "The split %s has no file of boxes, so it gets predictions only.", dataset.val_split
+        )
     data = DetectionData(
         dataset,
         detector.settings,

@@ -78,7 +78,11 @@ class Training:
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide the weights, under the names that users know."""
-        groups = {"model": self.model, "sampler": self.feeding.sampler, "recipe": self.schedule}
+        groups: dict[str, Any] = {
+            "model": self.model,
+            "sampler": self.feeding.sampler,
+            "recipe": self.schedule,
+        }
         return {
             **{f"{g}.{k}": v for g, values in groups.items() for k, v in asdict(values).items()},
             **asdict(self.feeding.batching),

@@ -35,7 +35,9 @@ class Bar:
 
     def show(self, done: int, remark: str = "") -> None:
         now = time.monotonic()
-        left = timedelta(seconds=round((now - self.began) / (done - self.first) * (self.total - done)))
+        left = timedelta(
+            seconds=round((now - self.began) / (done - self.first) * (self.total - done))
+        )
         text = f"{self.title} {done:,}/{self.total:,}  {left} left  {remark}".rstrip()
         if not self.visible:
             return
@@ -87,7 +89,13 @@ class Journal:
     """Silent until activated, which only rank 0 does. Its listener gets each row of history."""
 
     def __init__(
-        self, history: Path, frequencies: Frequencies, *, total_steps: int, global_batch: int, every: int
+        self,
+        history: Path,
+        frequencies: Frequencies,
+        *,
+        total_steps: int,
+        global_batch: int,
+        every: int,
     ) -> None:
         self.history, self.frequencies = history, frequencies
         self.total_steps, self.global_batch, self.every = total_steps, global_batch, every
@@ -103,7 +111,9 @@ class Journal:
         self.since = time.monotonic()
         if self.bar.visible and self.history.exists():
             whole = [line for line in self.history.read_text().splitlines() if line.endswith("}")]
-            write_text(self.history, "".join(f"{x}\n" for x in whole if json.loads(x)["step"] <= step))
+            write_text(
+                self.history, "".join(f"{x}\n" for x in whole if json.loads(x)["step"] <= step)
+            )
 
     def step(self, step: int, losses: dict[str, float], rate: float, unreadable: int) -> None:
         self.window.append(losses)

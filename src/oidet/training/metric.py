@@ -18,7 +18,8 @@ from oidet.scoring.matching import Matches, match
 from oidet.scoring.protocols import choose_protocol
 from oidet.scoring.result import Result, summarise
 
-_RECORD = np.dtype([("image", "i4"), ("label", "i2"), ("score", "f8"), ("hit", "?")])
+_FIELDS = {"image": "i4", "label": "i2", "score": "f8", "hit": "?"}
+_RECORD = np.dtype(list(_FIELDS.items()))
 _VISIT = -1
 """The label of the record that opens an image's matches."""
 
@@ -65,7 +66,7 @@ class OpenImagesMAP(Metric):
         matches = match(self.truth, Detections.join(found), self.protocol)
         records = np.zeros(len(images) + len(matches.image), _RECORD)
         records["image"][: len(images)], records["label"] = images, _VISIT
-        for name in ("image", "label", "score", "hit"):
+        for name in _FIELDS:
             records[name][len(images) :] = getattr(matches, name)
         packed = records[np.argsort(records["image"], kind="stable")].view(np.uint8)
         self.records.append(torch.from_numpy(packed).to(self.device))
@@ -84,8 +85,8 @@ class OpenImagesMAP(Metric):
         images, first = np.unique(records["image"][opens], return_index=True)
         records = records[np.isin(opens.cumsum() - 1, first) & ~opens]
         records = records[np.argsort(records["image"], kind="stable")]
-        columns = (records[name].copy() for name in ("image", "label", "score", "hit"))
-        matches = Matches(*columns, row=np.arange(len(records)))
+        columns = {name: records[name].copy() for name in _FIELDS}
+        matches = Matches(**columns, row=np.arange(len(records)))
         return summarise(self.truth, matches, self.protocol, images)
 
     def _checked(self, entry: Mapping[str, Any], image: int) -> Detections:

@@ -37,7 +37,9 @@ class DetectionModule(pl.LightningModule):
     outcome: Outcome
     gradient_norm: Tensor
 
-    def __init__(self, detector: Detector, validation: Validation, plan: Plan | None = None) -> None:
+    def __init__(
+        self, detector: Detector, validation: Validation, plan: Plan | None = None
+    ) -> None:
         super().__init__()
         self.detector, self.validation, self.plan = detector, validation, plan
         self.average = copy.deepcopy(detector).requires_grad_(False) if plan and plan.ema else None
@@ -68,7 +70,9 @@ class DetectionModule(pl.LightningModule):
             update = get_ema_multi_avg_fn(min(self.plan.ema, (1 + step) / (10 + step)))
             update(_floats(self.average), _floats(self.detector), step)
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
         if isinstance(batch, ValidationBatch):  # the detector moves its pictures itself
             return batch
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
@@ -104,9 +108,9 @@ class DetectionModule(pl.LightningModule):
         del checkpoint["loops"]
         step, loop = checkpoint["global_step"], self.trainer.fit_loop
         loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+        epoch = step // self.plan.epoch_steps
         for progress in (loop.epoch_progress.current, loop.epoch_progress.total):
-            progress.ready = progress.started = step // self.plan.epoch_steps
-            progress.processed = progress.completed = progress.ready
+            progress.load_state_dict(dict.fromkeys(progress.state_dict(), epoch))
         for group in checkpoint["optimizer_states"][0]["param_groups"]:
             group["fused"] = self.trainer.strategy.root_device.type == "cpu" or None
 

@@ -68,9 +68,13 @@ class Schedule:
             decay = 0.1 ** sum(step // pass_steps >= epoch for epoch in self.decay_epochs)
         return self.lr * decay * (self.warmup_start + (1 - self.warmup_start) * warmed)
 
-    def build(self, parameters: Iterable[torch.Tensor], fused: bool = False) -> torch.optim.Optimizer:
+    def build(
+        self, parameters: Iterable[torch.Tensor], fused: bool = False
+    ) -> torch.optim.Optimizer:
         """Weight decay applies to every tensor that trains, biases and BatchNorm included."""
         trained, fuse = [p for p in parameters if p.requires_grad], fused or None
         if self.optimizer == "sgd":
-            return torch.optim.SGD(trained, self.lr, 0.9, weight_decay=self.weight_decay, fused=fuse)
+            return torch.optim.SGD(
+                trained, self.lr, 0.9, weight_decay=self.weight_decay, fused=fuse
+            )
         return torch.optim.AdamW(trained, self.lr, weight_decay=self.weight_decay, fused=fuse)

@@ -41,7 +41,13 @@ class Stopped(SystemExit):
 
 class Supervisor(pl.Callback):
     def __init__(
-        self, run: RunDirectory, plan: Plan, journal: Journal, *, minutes: float, max_unreadable: int
+        self,
+        run: RunDirectory,
+        plan: Plan,
+        journal: Journal,
+        *,
+        minutes: float,
+        max_unreadable: int,
     ) -> None:
         self.run, self.plan, self.journal = run, plan, journal
         self.minutes, self.max_unreadable = minutes, max_unreadable
@@ -64,7 +70,12 @@ class Supervisor(pl.Callback):
         self.journal.start(trainer.global_step)
 
     def on_train_batch_end(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self,
+        trainer: pl.Trainer,
+        pl_module: pl.LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
     ) -> None:
         assert isinstance(pl_module, DetectionModule)
         parts = {name: loss for name, loss in outputs.items() if name != "loss"}
@@ -79,7 +90,11 @@ class Supervisor(pl.Callback):
         if finished or overdue or number or step % self.plan.epoch_steps == 0:
             self.save(trainer)
         if number:
-            log.warning("Stopped by %s at step %d. The same command resumes.", signal.Signals(number).name, step)
+            log.warning(
+                "Stopped by %s at step %d. The same command resumes.",
+                signal.Signals(number).name,
+                step,
+            )
             raise Stopped(number)
         if finished:
             trainer.limit_val_batches = 0  # the closing pass, which keeps its detections, follows
@@ -105,16 +120,24 @@ class Supervisor(pl.Callback):
         handler = self.handlers[signal.Signals(number)]
         if callable(handler) and number != signal.SIGTERM:
             handler(number, None)  # submitit's, which requeues
-        elif number == signal.SIGUSR1 and "SLURM_JOB_ID" in os.environ and trainer.is_global_zero:
-            if scontrol := shutil.which("scontrol"):
-                subprocess.run([scontrol, "requeue", os.environ["SLURM_JOB_ID"]], check=False)
+        elif number == signal.SIGUSR1 and trainer.is_global_zero:
+            job, scontrol = os.environ.get("SLURM_JOB_ID"), shutil.which("scontrol")
+            if job and scontrol:
+                subprocess.run([scontrol, "requeue", job], check=False)
 
-    def _agree(self, trainer: pl.Trainer, module: DetectionModule) -> tuple[dict[str, float], bool, int]:
+    def _agree(
+        self, trainer: pl.Trainer, module: DetectionModule
+    ) -> tuple[dict[str, float], bool, int]:
         """The step's mean losses, whether a save is overdue, and any signal. This is the step's
         one collective beside the gradients', and its one wait for the device."""
         names = list(self.pending[0][0])
         own = torch.stack([torch.stack(list(parts.values())) for parts, _ in self.pending])
-        fresh = {k: v for _, b in self.pending for k, v in b.unreadable.items() if k not in self.unreadable}
+        fresh = {
+            k: v
+            for _, b in self.pending
+            for k, v in b.unreadable.items()
+            if k not in self.unreadable
+        }
         flags = [
             time.monotonic() - self.saved_at >= 60 * self.minutes,
             bool(self.signalled),
@@ -147,7 +170,9 @@ class Supervisor(pl.Callback):
         )
 
     def _count_unreadable(self, fresh: dict[str, str]) -> None:
-        for file, why in dict(item for share in from_all_ranks(fresh) for item in share.items()).items():
+        for file, why in dict(
+            item for share in from_all_ranks(fresh) for item in share.items()
+        ).items():
             log.warning("Skipping the training photo %s: %s.", file, why)
             self.unreadable[file] = why
         if len(self.unreadable) > self.max_unreadable:

@@ -59,11 +59,17 @@ class Supervision:
             stack_rows([o.boxes[o.labels >= 0] for o in objects], 0, at_least=1),
             labels,
             stack_rows([o.boxes[o.labels < 0] for o in objects], 0),
-            None if self.sampled_classes is None else self._federated(split, images, labels.numpy(), rng),
+            None
+            if self.sampled_classes is None
+            else self._federated(split, images, labels.numpy(), rng),
         )
 
     def _federated(
-        self, split: Annotations, images: Sequence[int], labels: np.ndarray, rng: np.random.Generator
+        self,
+        split: Annotations,
+        images: Sequence[int],
+        labels: np.ndarray,
+        rng: np.random.Generator,
     ) -> Federated:
         """One weighted shuffle of the classes serves the whole micro-batch, so its images share
         most of their sample and few class channels are needed."""

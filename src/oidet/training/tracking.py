@@ -96,7 +96,7 @@ class Tracking:
                 "Precision, from frequent to rare classes",
                 "Recall",
             )
-            rows = [[entry[key] for key in columns] for entry in entries]
+            rows: list[Any] = [[entry[key] for key in columns] for entry in entries]
             images = findings.images[:: -(-len(findings.images) // PHOTOS)]
             self.run.log({
                 "val/classes": wandb.Table(columns=columns, data=rows),

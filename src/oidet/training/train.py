@@ -43,7 +43,10 @@ def train(job: Job, training: Training) -> None:
     plan = _plan(job, training, data, frequencies)
     done = _steps_done(job, plan)
     if run.finished and done >= plan.total_steps and run.metrics()["step"] == done:
-        log.info("%s is finished. To train on, raise trainer.max_steps; or set another run_dir.", run.path)
+        log.info(
+            "%s is finished. To train on, raise trainer.max_steps; or set another run_dir.",
+            run.path,
+        )
         return print_result(job)
 
     detector = _initial_detector(training, data.train_split, resuming=bool(done))
@@ -56,7 +59,11 @@ def train(job: Job, training: Training) -> None:
         every=training.log_every,
     )
     supervisor = Supervisor(
-        run, plan, journal, minutes=training.checkpoint_minutes, max_unreadable=training.max_unreadable
+        run,
+        plan,
+        journal,
+        minutes=training.checkpoint_minutes,
+        max_unreadable=training.max_unreadable,
     )
     spacing = training.validate_every or -(-MIN_STEPS_BETWEEN_VALIDATIONS // plan.epoch_steps)
     trainer = job.hardware.trainer(
@@ -70,8 +77,9 @@ def train(job: Job, training: Training) -> None:
     )
     log.info(
         f"{f'Resuming at step {done:,}: ' if done else ''}{training.model.name} on "
-        f"{len(data.train_images):,} images of {len(detector.classes)} classes, {plan.total_steps:,} "
-        f"steps of {batching.global_batch}, sampler={training.feeding.sampler.name}, in {run.path}"
+        f"{len(data.train_images):,} images of {len(detector.classes)} classes, "
+        f"{plan.total_steps:,} steps of {batching.global_batch}, "
+        f"sampler={training.feeding.sampler.name}, in {run.path}"
     )
     with open_run(job, trainer) as tracking:
         if trainer.is_global_zero:
@@ -92,7 +100,8 @@ def train(job: Job, training: Training) -> None:
 
 def _plan(job: Job, training: Training, data: DetectionData, frequencies: Frequencies) -> Plan:
     def summary(split: Annotations) -> str:
-        return f"{len(split):,} images with {len(split.box_class):,} boxes (digest {split.fingerprint})"
+        counts = f"{len(split):,} images with {len(split.box_class):,} boxes"
+        return f"{counts} (digest {split.fingerprint})"
 
     classes = data.train_split.classes
     identity = training.identity() | {

@@ -36,7 +36,8 @@ class Validation(nn.Module):
         self.truth, self.keep_detections = truth, False
         self.to_dataset = detector.classes.indices_in(truth.classes)
         self.metrics = nn.ModuleList(
-            OpenImagesMAP(truth, rules.name, rules.iou, rules.expand_predictions) for rules in protocols
+            OpenImagesMAP(truth, rules.name, rules.iou, rules.expand_predictions)
+            for rules in protocols
         )
         self._reset()
 
@@ -44,7 +45,12 @@ class Validation(nn.Module):
         found = found.relabelled(self.to_dataset)
         each = [(image, found.take(found.image == image)) for image in images]
         predictions = [
-            {"image_id": self.truth.image_id(i), "boxes": d.corners, "scores": d.score, "labels": d.label}
+            {
+                "image_id": self.truth.image_id(i),
+                "boxes": d.corners,
+                "scores": d.score,
+                "labels": d.label,
+            }
             for i, d in each
         ]
         for metric in self._each_metric():

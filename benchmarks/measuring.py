@@ -1,0 +1,50 @@
+"""Timing a whole process, and reporting figures."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from oidet.threads import CORES
+
+OIDET = [sys.executable, "-m", "oidet"]
+
+
+class Cost(NamedTuple):
+    seconds: float
+    gigabytes: float
+    output: str
+
+
+def measure(command: Sequence[object]) -> Cost:
+    """Wall time and peak resident memory. A child's peak starts from its parent's, so the caller
+    must stay small: generate data in another process."""
+    start = time.perf_counter()
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True)
+    assert process.stdout
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"Failed: {' '.join(map(str, command))}")
+    unit = 1 if sys.platform == "darwin" else 1024
+    return Cost(time.perf_counter() - start, usage.ru_maxrss * unit / 1e9, output)
+
+
+def median_costs(commands: dict[str, Sequence[object]], repeats: int) -> dict[str, Cost]:
+    """The commands take turns, so that a slow spell of the machine hits all alike."""
+    rounds = [
+        {name: measure(command) for name, command in commands.items()} for _ in range(repeats)
+    ]
+    return {name: sorted(costs[name] for costs in rounds)[repeats // 2] for name in commands}
+
+
+def save(path: Path | None, figures: dict[str, Any]) -> None:
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        about = {"cores": CORES, "machine": platform.platform()}
+        path.write_text(json.dumps(about | figures, indent=1))

@@ -1,0 +1,46 @@
+"""torchvision's detectors as they ship, with the frozen layers of their pretrained builders."""
+
+import torch
+from torch import Tensor, nn
+from torchvision.models import detection
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+from torchvision.ops.feature_pyramid_network import LastLevelP6P7
+
+from oidet.detectors.detector import Detector
+from oidet.training.batches import TrainingBatch
+
+
+def stock_model(ours: Detector) -> nn.Module:
+    """With our model's weights, input size and score threshold."""
+    settings, classes = ours.settings, len(ours.classes)
+    sizes = {"min_size": settings.short_side, "max_size": settings.long_side}
+    resnet = {"backbone_name": "resnet50", "weights": None, "trainable_layers": 3}
+    threshold = settings.score_threshold
+    if settings.name == "ssd":
+        model = detection.ssd300_vgg16(
+            weights_backbone=None, num_classes=classes + 1, score_thresh=threshold
+        )
+    elif settings.name == "retinanet":
+        extra = LastLevelP6P7(2048, 256)
+        backbone = resnet_fpn_backbone(**resnet, returned_layers=[2, 3, 4], extra_blocks=extra)
+        model = detection.RetinaNet(backbone, classes, score_thresh=threshold, **sizes)
+    else:
+        backbone = resnet_fpn_backbone(**resnet)
+        model = detection.FasterRCNN(backbone, classes + 1, box_score_thresh=threshold, **sizes)
+    model.load_state_dict(ours.network.state_dict())
+    return model
+
+
+def stock_inputs(
+    batch: TrainingBatch, first_label: int
+) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
+    """Our loader's batch as torchvision takes it."""
+    pixels, sizes = batch.images
+    images = [
+        p[:h, :w].permute(2, 0, 1) / 255 for p, (w, h) in zip(pixels, sizes.tolist(), strict=True)
+    ]
+    targets = [
+        {"boxes": boxes[labels >= 0], "labels": labels[labels >= 0] + first_label}
+        for boxes, labels in zip(batch.targets.boxes, batch.targets.labels, strict=True)
+    ]
+    return [image.to(memory_format=torch.contiguous_format) for image in images], targets

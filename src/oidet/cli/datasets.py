@@ -1,0 +1,96 @@
+"""`oidet download`, `oidet check` and `oidet pack`."""
+
+import logging
+from argparse import ArgumentParser
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from oidet.cli.config import build, compose, resolved, run_with_hydra
+from oidet.data import download
+from oidet.data.dataset import Dataset
+from oidet.data.fetch import Fetcher
+from oidet.data.subset import Selection
+from oidet.errors import InputError, require_number
+from oidet.sampling import SAMPLERS, Sampler
+
+log = logging.getLogger(__name__)
+
+
+def download_command(arguments: list[str]) -> None:
+    parser = ArgumentParser("oidet download", description="Fetch Open Images, or a subset of it.")
+    add = parser.add_argument
+    add("dataset", choices=("oi_v6", "oi_challenge2019"))
+    add("--root", type=Path, default="data/OpenImages", help="default: data/OpenImages")
+    add(
+        "--splits",
+        nargs="+",
+        choices=("train", "validation", "test"),
+        default=["train", "validation"],
+    )
+    add("--classes", nargs="+", default=[], metavar="CLASS", help="ids or names, with descendants")
+    add("--max-photos", type=int, metavar="N", help="at most this many for each split")
+    add("--no-photos", action="store_true", help="annotations only")
+    add("--dry-run", action="store_true", help="state the size, and fetch nothing")
+    add("--workers", type=int, default=32, help="parallel requests; default: 32")
+    add("--retries", type=int, default=5, help="default: 5")
+    add("--timeout", type=float, default=30, help="seconds of silence before a retry; default: 30")
+    add("--annotations-url", default=download.ANNOTATIONS_URL, metavar="URL")
+    add("--photos-url", default=download.PHOTOS_URL, metavar="URL")
+    add("--no-checksums", action="store_true", help="for a mirror whose files are not Google's own")
+    args = parser.parse_args(arguments)
+    require_number("--workers", args.workers, 1, 512)
+    require_number("--retries", args.retries, 0, 100)
+    require_number("--timeout", args.timeout, 0.01, 3600)
+    if args.max_photos is not None:
+        require_number("--max-photos", args.max_photos, 1)
+    job = download.Download(
+        args.dataset,
+        args.root,
+        list(dict.fromkeys(args.splits)),
+        Selection(sorted(args.classes), args.max_photos),
+        Fetcher(args.retries, args.timeout),
+        args.annotations_url,
+        args.photos_url,
+        args.workers,
+        photos=not args.no_photos,
+        checksums=not args.no_checksums,
+    )
+    job.announce()
+    if not args.dry_run:
+        job.run()
+
+
+def check_command(arguments: list[str]) -> None:
+    run_with_hydra("check", _check, arguments)
+
+
+def pack_command(arguments: list[str]) -> None:
+    run_with_hydra("pack", _pack, arguments)
+
+
+def samplers_for(dataset: str) -> list[Sampler]:
+    """Every sampler, as training on this dataset would configure it."""
+    configs = (compose("train", [f"dataset={dataset}", f"sampler={name}"]) for name in SAMPLERS)
+    return [build(Sampler, "sampler", config["sampler"]) for config in configs]
+
+
+def _check(composed: DictConfig) -> None:
+    from oidet.data.check import check
+
+    config = resolved(composed)
+    dataset = build(Dataset, "dataset", config["dataset"])
+    out = Path(str(config["out"]))
+    if broken := check(dataset, samplers_for(dataset.name), out, photos=config["photos"]):
+        raise InputError(f"{broken:,} photos are missing or broken; see {out / 'problems.csv'}.")
+
+
+def _pack(composed: DictConfig) -> None:
+    from oidet.data.pack import pack
+
+    config = resolved(composed)
+    require_number("shard_gb", config["shard_gb"], 1e-6)
+    dataset = build(Dataset, "dataset", config["dataset"])
+    splits = config["splits"] or [dataset.train_split, dataset.val_split]
+    names = [str(split) for split in (splits if isinstance(splits, list) else [splits])]
+    pack(dataset, names, Path(str(config["out"])).expanduser(), int(config["shard_gb"] * 1e9))

@@ -1,0 +1,217 @@
+"""Fetching Open Images: whole splits, or a subset that is a complete small dataset."""
+
+import json
+import logging
+import re
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+from rich import progress
+
+from oidet.atomic import partial, replacing, write_text
+from oidet.classes import Classes
+from oidet.data import layouts
+from oidet.data.fetch import Fetcher, FetchError, Refused, require_md5
+from oidet.data.layouts import GoogleFiles
+from oidet.data.subset import Selection, copy_rows
+from oidet.errors import InputError, some
+from oidet.formats import class_files, photos
+from oidet.formats.json_file import read_json
+from oidet.reports.console import console, track
+from oidet.threads import prefetched
+
+log = logging.getLogger(__name__)
+
+ANNOTATIONS_URL = "https://storage.googleapis.com/openimages"
+PHOTOS_URL = "https://open-images-dataset.s3.amazonaws.com"
+PHOTO_COUNTS = {"train": 1_743_042, "validation": 41_620, "test": 125_436}
+PHOTO_BYTES = 294_000
+"""The mean over the training split."""
+GIVE_UP_AFTER = 200
+"""Failures in a row, which mean that the server or the network is gone."""
+
+# Bytes and MD5, as a third party recorded them in July 2020.
+KNOWN = {
+    "oidv6-train-annotations-bbox.csv": (2258447590, "3c3e70cfaba5757ea5c2604b19cac3b2"),
+    "validation-annotations-bbox.csv": (25105048, "c5e8200df129ea6867e913e8b21fcab9"),
+    "test-annotations-bbox.csv": (77484237, "1cc058a7003b4e73d47642276e9b123b"),
+    "train-annotations-human-imagelabels-boxable.csv": (
+        376764810,
+        "f2709ae3f91391549c56d45a4a5ffec6",
+    ),
+    "validation-annotations-human-imagelabels-boxable.csv": (
+        10649275,
+        "2e129f40a209e65dfe4342ed0e7bd5f2",
+    ),
+    "test-annotations-human-imagelabels-boxable.csv": (
+        32055857,
+        "207ed0ce2755ad5a689c8eb6eeb039bf",
+    ),
+    "class-descriptions-boxable.csv": (12011, "9846fd22fd2e68b45e3f3810a4c2a32a"),
+}
+_RELEASES = {"oidv6": "v6", "bbox_labels": "2018_04", "challenge": "challenge_2019", "": "v5"}
+
+
+@dataclass(frozen=True)
+class Download:
+    name: str
+    root: Path
+    splits: list[str]
+    selection: Selection
+    fetcher: Fetcher
+    annotations_url: str = ANNOTATIONS_URL
+    photos_url: str = PHOTOS_URL
+    workers: int = 32
+    photos: bool = True
+    checksums: bool = True
+
+    def __post_init__(self) -> None:
+        if self.name == "oi_challenge2019" and "test" in self.splits:
+            raise InputError("The Challenge has no public annotations for its test split.")
+        for url in (self.annotations_url, self.photos_url):
+            if not url.startswith(("http://", "https://")):
+                raise InputError(f"The address {url!r} must begin with http:// or https://.")
+
+    @property
+    def originals(self) -> Path:
+        """The root for Google's own files. A subset keeps them aside."""
+        return self.root / "originals" if self.selection else self.root
+
+    def announce(self) -> None:
+        """State the size before anything is fetched. The Challenge's is below v6's."""
+        lines = []
+        for split in self.splits:
+            files = layouts.google_files("oi_v6", self.root, split)
+            size = sum(KNOWN[path.name][0] for path in (files.boxes, files.labels))
+            count = min(PHOTO_COUNTS[split], self.selection.max_photos or PHOTO_COUNTS[split])
+            pictures = f" and {count:,} photos (about {_size(count * PHOTO_BYTES)})" * self.photos
+            lines.append(f"  {split}: up to {_size(size)} of annotations{pictures}")
+        log.info("\n".join([f"{self.name} into {self.root}:", *lines]))
+
+    def run(self) -> None:
+        record = self._record()
+        files = layouts.google_files(self.name, self.originals, self.splits[0])
+        for path in (files.classes, files.hierarchy):
+            self._fetch_annotations(path)
+        tree = class_files.read_tree(files.hierarchy)
+        classes = class_files.with_hierarchy(class_files.read_classes(files.classes), tree)
+        self.selection.kept_classes(classes)  # a misspelt class should not cost gigabytes
+        wanted = {split: self._prepare(split, record) for split in self.splits}
+        if self.photos:
+            self._fetch_photos([(split, i) for split, ids in wanted.items() for i in ids])
+        log.info("Done. To train: python train.py dataset=%s dataset.root=%s", self.name, self.root)
+
+    def _record(self) -> Path:
+        """A root holds the whole dataset or one subset, and one never overwrites the other."""
+        files = [layouts.google_files(self.name, self.root, split) for split in self.splits]
+        record = files[0].boxes.with_name("subset.json")
+        if record.exists():
+            before = read_json(record)["selection"]
+            if before != json.loads(json.dumps(asdict(self.selection))):
+                raise InputError(f"{self.root} holds another subset, {before}. Use another --root.")
+        elif self.selection and any(path.exists() for group in files for path in group):
+            raise InputError(
+                f"A subset would replace the files in {self.root}. Use another --root."
+            )
+        return record
+
+    def _prepare(self, split: str, record: Path) -> list[str]:
+        """Fetch a split's annotations, cut the subset, and return the ids of the photos needed."""
+        files = layouts.google_files(self.name, self.originals, split)
+        for path in (files.boxes, files.labels):
+            self._fetch_annotations(path)
+        if not self.photos and not self.selection:
+            return []
+        labelled = split != "train" and not self.selection  # scoring covers label-only images too
+        annotations = layouts.sources(self.name, self.originals, split, labels=labelled).parse()
+        images = (
+            self.selection.images(annotations) if self.selection else np.arange(len(annotations))
+        )
+        ids = [annotations.image_id(image) for image in images]
+        if not ids:
+            raise InputError(f"The split {split} has no box of {some(self.selection.classes)}.")
+        if odd := [i for i in ids if not re.fullmatch(r"\w[\w.-]*", i, re.ASCII)]:
+            raise InputError(f"{files.boxes} has the image id {odd[0]!r}, which is no file name.")
+        if self.selection:
+            write_text(record, json.dumps({"format": 1, "selection": asdict(self.selection)}))
+            classes = annotations.classes.subset(self.selection.kept_classes(annotations.classes))
+            _write_subset(files, layouts.google_files(self.name, self.root, split), ids, classes)
+        return ids
+
+    def _fetch_annotations(self, path: Path) -> None:
+        release = next(folder for start, folder in _RELEASES.items() if path.name.startswith(start))
+        url = f"{self.annotations_url.rstrip('/')}/{release}/{path.name}"
+        md5 = KNOWN[path.name][1] if self.checksums and path.name in KNOWN else None
+        errors = console(stderr=True)
+        columns = (*progress.Progress.get_default_columns(), progress.DownloadColumn())
+        with progress.Progress(*columns, console=errors, disable=not errors.is_terminal) as bar:
+            task = bar.add_task(path.name, total=None, visible=not path.exists())
+            try:
+                self.fetcher.fetch(
+                    url,
+                    path,
+                    lambda draft: require_md5(draft, md5),
+                    lambda done, total: bar.update(task, completed=done, total=total),
+                )
+            except FetchError as error:
+                hint = "If this mirror's files differ on purpose, add --no-checksums."
+                again = hint if "MD5" in str(error) else "The same command resumes."
+                raise InputError(f"Cannot fetch {error}. {again}") from None
+
+    def _fetch_photos(self, wanted: list[tuple[str, str]]) -> None:
+        def target(split: str, image_id: str) -> Path:
+            return self.root / layouts.photo_folder(self.name, split) / f"{image_id}.jpg"
+
+        def fetch(photo: tuple[str, str]) -> FetchError | None:
+            try:
+                url = "{}/{}/{}.jpg".format(self.photos_url.rstrip("/"), *photo)
+                self.fetcher.fetch(url, target(*photo), _require_photo)
+            except FetchError as error:
+                partial(target(*photo)).unlink(missing_ok=True)
+                return error
+            return None
+
+        lacking = [photo for photo in wanted if not target(*photo).exists()]
+        size, free = len(lacking) * PHOTO_BYTES, shutil.disk_usage(self.root).free
+        there = len(wanted) - len(lacking)
+        log.info(f"Fetching {len(lacking):,} photos, about {_size(size)}; {there:,} are there.")
+        if size > free:
+            raise InputError(f"{self.root} has only {_size(free)} free.")
+        failures, in_a_row = [], 0
+        for error in track(prefetched(fetch, lacking, self.workers), "Photos", len(lacking)):
+            failures += [error] if error else []
+            in_a_row = in_a_row + 1 if error else 0
+            if in_a_row >= GIVE_UP_AFTER:
+                break
+        if failures:
+            gone = sum(isinstance(error, Refused) for error in failures)
+            raise InputError(
+                f"{len(failures):,} photos could not be fetched, and the server refused {gone:,} "
+                f"of them: {some(failures, 3)}. The same command fetches what is missing."
+            )
+
+
+def _write_subset(
+    source: GoogleFiles, target: GoogleFiles, ids: list[str], classes: Classes
+) -> None:
+    """Files that are there stay, so that running the command again leaves a store valid."""
+    for original, cut in ((source.boxes, target.boxes), (source.labels, target.labels)):
+        if not cut.exists():
+            copy_rows(original, cut, set(ids), set(classes.ids))
+    for path, write in (
+        (target.classes, class_files.write_classes),
+        (target.hierarchy, class_files.write_hierarchy),
+    ):
+        if not path.exists():
+            with replacing(path) as draft:
+                write(draft, classes)
+
+
+def _require_photo(path: Path) -> None:
+    photos.decode(path.read_bytes())
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
