@@ -40,6 +40,10 @@ SHAPES = {
     "cross": [np.concatenate([_ARM, _ARM[:, ::-1] * (-1, 1), -_ARM, _ARM[:, ::-1] * (1, -1)])],
 }
 LEAVES = [(colour, shape) for shape in SHAPES for colour in COLOURS]
+BY_FREQUENCY = np.random.default_rng(SEED).permutation(len(LEAVES))
+VARIED = BY_FREQUENCY[:6]
+"""As in photos, the frequent classes vary most: half of their objects are faint sketches. Without
+this, a few examples would teach a class everything, and balancing would cost the head nothing."""
 
 
 def classes() -> Classes:
@@ -58,7 +62,6 @@ def classes() -> Classes:
 def draw(root: Path, extremes: dict[str, tuple[int, int]] = EXTREMES) -> None:
     log.info("Drawing the toy dataset.")
     rng, known = np.random.default_rng(SEED), classes()
-    by_frequency = rng.permutation(len(LEAVES))
     for split, (most, fewest) in extremes.items():
         files, folder = google_files("toy", root, split), root / photo_folder("toy", split)
         folder.mkdir(parents=True)
@@ -68,7 +71,7 @@ def draw(root: Path, extremes: dict[str, tuple[int, int]] = EXTREMES) -> None:
             boxes, labels = csv.writer(one), csv.writer(two)
             boxes.writerow(["ImageID", "LabelName", "XMin", "XMax", "YMin", "YMax", "IsGroupOf"])
             labels.writerow(["ImageID", "Source", "LabelName", "Confidence"])
-            for boxed in _scenes(np.repeat(by_frequency, counts), rng):
+            for boxed in _scenes(np.repeat(BY_FREQUENCY, counts), rng):
                 image_id = rng.bytes(8).hex()
                 absent, unverified = _other_classes(known, boxed, rng)
                 pixels, places, groups = _picture([*boxed, *unverified], rng)
@@ -143,4 +146,7 @@ def _paint(
     low, extent = tilted[0].min(axis=0), np.ptp(tilted[0], axis=0)
     outlines = [(corner + (outline - low) / extent * sides - 0.5) * 16 for outline in tilted]
     points = [outline.round().astype(np.int32) for outline in outlines]
-    cv2.fillPoly(pixels, points, shade.tolist(), cv2.LINE_AA, shift=4)
+    if label in VARIED and rng.random() < 0.5:
+        cv2.polylines(pixels, points, True, shade.tolist(), 1, cv2.LINE_AA, shift=4)
+    else:
+        cv2.fillPoly(pixels, points, shade.tolist(), cv2.LINE_AA, shift=4)

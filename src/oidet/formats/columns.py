@@ -37,9 +37,9 @@ def image_ids(table: Table) -> np.ndarray:
     return as_bytes(text.values)
 
 
-def refuse_respelt_ids(table: Table, unknown: np.ndarray, unmatched: np.ndarray) -> None:
-    """Refuse if an id of `table` that the boxes lack (codes in `unknown`) and one of the boxes
-    that it lacks (`unmatched`) are one id that was changed on the way."""
+def refuse_respelt_ids(table: Table, unknown: np.ndarray, candidates: np.ndarray) -> None:
+    """Refuse if an id of `table` that the boxes lack (codes in `unknown`) and one of theirs
+    (`candidates`) are one id that was changed on the way."""
 
     def essence(image_id: str) -> str:
         if not _NUMERIC.fullmatch(image_id):
@@ -47,10 +47,10 @@ def refuse_respelt_ids(table: Table, unknown: np.ndarray, unmatched: np.ndarray)
         digits = image_id.removesuffix(".0").lstrip("0")
         return digits if digits.isdecimal() else f"{float(image_id):.0f}"
 
-    if not len(unknown) or not len(unmatched):
+    if not len(unknown) or not len(candidates):
         return
     text = table.text[IMAGE.name]
-    known = {essence(image_id): image_id for image_id in map(bytes.decode, unmatched.tolist())}
+    known = {essence(image_id): image_id for image_id in map(bytes.decode, candidates.tolist())}
     # A spreadsheet keeps 15 digits and writes zeros for the rest.
     known |= {k[:15].ljust(len(k), "0"): v for k, v in known.items() if k.isdecimal()}
     for code in unknown.tolist():

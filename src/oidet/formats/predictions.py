@@ -64,7 +64,7 @@ def _image_indices(table: Table, truth: Annotations) -> np.ndarray:
     index = truth.locate(columns.image_ids(table))
     image, unknown = index.take(text.codes), np.flatnonzero(index < 0)
     if len(unknown):
-        columns.refuse_respelt_ids(table, unknown, np.delete(truth.ids, index[index >= 0]))
+        columns.refuse_respelt_ids(table, unknown, truth.ids)
         if len(unknown) == len(index):
             raise InputError(
                 f"{table.name} has no image in common with the boxes: it has ids such as "

@@ -1,0 +1,103 @@
+"""What several test modules need."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[1]
+OIDET = [sys.executable, "-m", "oidet"]
+
+
+def settings(root, run_dir, *more):
+    """A tiny run on the CPU. Later settings replace earlier ones."""
+    base = [f"dataset.root={root}", f"run_dir={run_dir}", "global_batch=8", "micro_batch=2"]
+    every = [*base, "trainer.accelerator=cpu", "workers=0", *map(str, more)]
+    return list({text.partition("=")[0]: text for text in every}.values())
+
+
+def train(root, run_dir, *more):
+    from oidet.cli.main import main
+
+    main(["train", *settings(root, run_dir, *more)])
+    return metrics(run_dir)
+
+
+def metrics(run_dir):
+    return json.loads((Path(run_dir) / "metrics.json").read_text())
+
+
+def history(run_dir):
+    return [json.loads(x) for x in (Path(run_dir) / "history.jsonl").read_text().splitlines()]
+
+
+def checkpoint(run_dir, name="last"):
+    import torch
+
+    return torch.load(Path(run_dir) / "checkpoints" / f"{name}.ckpt", "cpu", weights_only=True)
+
+
+def assert_same_weights(one, two, tolerance=0):
+    import torch
+
+    a, b = (checkpoint(run)["state_dict"] for run in (one, two))
+    torch.testing.assert_close(a, b, rtol=0, atol=tolerance)
+
+
+def start(command, **environment):
+    return subprocess.Popen(
+        list(map(str, command)),
+        env=os.environ | {key: str(value) for key, value in environment.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, code=0):
+    """Wait for a process and everything that it started, and return their output."""
+    try:
+        output = process.communicate(timeout=300)[0]
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, 9)
+        raise AssertionError(f"It hung:\n{process.communicate()[0]}") from None
+    assert process.returncode == code, output
+    return output
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def detector(model, *more, classes=3, dataset="toy"):
+    """A freshly initialised detector, configured as training would."""
+    import torch
+
+    from oidet.classes import Classes
+    from oidet.cli.config import compose
+    from oidet.cli.settings import model_settings
+    from oidet.detectors.detector import Detector
+
+    torch.manual_seed(0)
+    config = compose("train", [f"model={model}", f"dataset={dataset}", *more])
+    if isinstance(classes, int):
+        classes = Classes.named(f"class {i:03}" for i in range(classes))
+    return Detector(model_settings(config), classes)
+
+
+def split_of(classes, boxes, labels=()):
+    """Annotations from (image, class, corners, flags) and (image, class, present) rows."""
+    from oidet.annotations import NO_LABELS, Annotations, Boxes, Labels, as_bytes
+
+    ids = as_bytes([f"{i:04}" for i in range(max(row[0] for row in [*boxes, *labels]) + 1)])
+    columns = Labels(*map(np.array, zip(*labels, strict=True))) if labels else NO_LABELS
+    return Annotations.from_rows(
+        classes, ids, Boxes(*map(np.array, zip(*boxes, strict=True))), columns
+    )
