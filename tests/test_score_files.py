@@ -30,13 +30,18 @@ FILES = {
 2675713441079e56,/m/cat,0.7,0.2,0.4,0.6,0.8
 """,
     "classes.csv": "/m/dog,Dog\n/m/cat,House cat\n/m/animal,Animal\n",
-    "hierarchy.json": json.dumps({
-        "LabelName": "root",
-        "Subcategory": [
-            {"LabelName": "/m/animal", "Subcategory": [{"LabelName": "/m/dog"}, {"LabelName": "/m/cat"}]}
-        ],
-    }),
-}  # fmt: skip
+    "hierarchy.json": json.dumps(
+        {
+            "LabelName": "root",
+            "Subcategory": [
+                {
+                    "LabelName": "/m/animal",
+                    "Subcategory": [{"LabelName": "/m/dog"}, {"LabelName": "/m/cat"}],
+                }
+            ],
+        }
+    ),
+}
 CLEAN = {"/m/dog": 0.5, "/m/cat": 0.5, "/m/animal": 0}
 KAGGLE = """ImageId,PredictionString
 0801961485534636,/m/dog 0.9 0.1 0.5 0.3 0.9 house_cat 0.5 0.6 0.2 0.7 0.3
@@ -131,7 +136,11 @@ REFUSED = [
     ("predictions", swap("cat,0.5", "cat,"), "row 3: Score is missing"),
     ("predictions", swap("cat,0.5", "cat,NaN"), "row 3: Score is NaN"),
     ("predictions", swap("cat,0.5", "cat,high"), "row 3: Score is 'high', not a number"),
-    ("predictions", lambda t: "Title\n" + t.replace("\n", "\n\n").replace("0.7,0.2,0.4", ",0.2,0.4"), "row 8"),
+    (
+        "predictions",
+        lambda t: "Title\n" + t.replace("\n", "\n\n").replace("0.7,0.2,0.4", ",0.2,0.4"),
+        "row 8",
+    ),
     ("predictions", swap("Score", "Rank"), "lacks the column(s) Score"),
     ("predictions", swap("/m/cat", "Dogg"), "row 3: unknown class 'Dogg'"),
     ("predictions", swap("0801961485534636", "8.01961E+14"), "row 2: the image id 8.01961E+14 was"),
@@ -152,7 +161,7 @@ REFUSED = [
     ("hierarchy", CYCLE, "has a cycle"),
     ("hierarchy", lambda t: t[:-9], "not valid JSON"),
     ("hierarchy", "[" * 100_000, "nested"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("file", "change", "cause"), REFUSED, ids=[case[2] for case in REFUSED])

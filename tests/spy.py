@@ -1,0 +1,40 @@
+"""oidet's command line with a watcher. Every rank appends its micro-batches to $SPY_LOG, and
+$SPY_FAULT, such as SIGTERM@3, makes something go wrong at that step."""
+
+import json
+import os
+import signal
+import zlib
+from pathlib import Path
+
+import torch
+
+from oidet.cli.main import main
+from oidet.training.module import DetectionModule
+
+FAULT, _, STEP = os.environ.get("SPY_FAULT", "").partition("@")
+training_step, save = DetectionModule.training_step, torch.save
+
+
+def watched_step(self, batch):
+    if "SPY_LOG" in os.environ:
+        with Path(os.environ["SPY_LOG"]).open("a") as log:
+            pixels = zlib.crc32(batch.images.pixels.numpy().tobytes())
+            log.write(json.dumps([self.global_step, batch.ids, pixels, batch.seed]) + "\n")
+    due = str(self.global_step) == STEP
+    if due and FAULT.startswith("SIG"):  # to the whole group, workers included, as schedulers do
+        os.killpg(0, signal.Signals[FAULT])
+    factor = torch.nan if due and FAULT == "NAN" and self.global_rank == 1 else 1
+    return {name: loss * factor for name, loss in training_step(self, batch).items()}
+
+
+def watched_save(content, path):
+    save(content, path)
+    if FAULT == "SAVING" and str(content["global_step"]) == STEP:
+        os.truncate(path, 1000)
+        os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    DetectionModule.training_step, torch.save = watched_step, watched_save
+    main()
