@@ -21,7 +21,7 @@ from oidet.data.dataset import Dataset
 from oidet.data.layouts import google_files
 from oidet.errors import InputError
 from oidet.formats import coco, photos, tsd
-from oidet.formats.predictions import read_predictions
+from oidet.formats.predictions import detections_in, read_prediction_table
 from oidet.formats.shards import Shards
 from oidet.scoring.matching import match
 from oidet.scoring.protocols import OPEN_IMAGES, choose_protocol
@@ -30,7 +30,7 @@ from oidet.scoring.result import summarise
 
 def aps(truth, source, protocol):
     rules = choose_protocol(protocol)
-    found = read_predictions(source, truth, all_classes_known=False)
+    found = detections_in(read_prediction_table(source), truth, all_classes_known=False)
     return {c.id: c.ap for c in summarise(truth, match(truth, found, rules), rules).classes}
 
 

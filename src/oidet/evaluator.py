@@ -1,6 +1,7 @@
 """Scoring from files, DataFrames or arrays. Nothing here imports torch."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from oidet.annotations import Annotations, Detections
 from oidet.formats import class_files, openimages
 from oidet.formats.class_files import HierarchySource
-from oidet.formats.predictions import read_predictions
+from oidet.formats.predictions import detections_in, read_prediction_table
 from oidet.formats.table import Source
 from oidet.scoring.matching import match
 from oidet.scoring.protocols import Protocol, choose_protocol
@@ -72,8 +73,10 @@ def read_inputs(
     classes: "Source | None",
     protocol: Protocol,
 ) -> Inputs:
-    truth = read_truth(boxes, labels=labels, hierarchy=hierarchy, classes=classes)
-    detections = read_predictions(predictions, truth, all_classes_known=classes is not None)
+    with ThreadPoolExecutor(1) as pool:
+        table = pool.submit(read_prediction_table, predictions)
+        truth = read_truth(boxes, labels=labels, hierarchy=hierarchy, classes=classes)
+    detections = detections_in(table.result(), truth, all_classes_known=classes is not None)
     warn_without_labels(truth, protocol)
     unasked = protocol == choose_protocol("official", protocol.iou)
     if unasked and _lack_ancestors(truth, detections):

@@ -29,6 +29,8 @@ COMMANDS = {
 def main(arguments: list[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     show_messages()
+    if name == "score":  # it multiplies no matrices, and idle BLAS threads spin on its cores
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         if JOB_CONFIG in os.environ:
             import_module("oidet.cli.jobs").join_job(os.environ[JOB_CONFIG])

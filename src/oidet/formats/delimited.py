@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
 
 import pyarrow as pa
 
@@ -16,12 +15,12 @@ from oidet.errors import InputError
 
 DELIMITERS = ",;\t| "
 TITLE_LINES = 50
-BLOCK_BYTES = 4 << 20
+BLOCK_BYTES = 2 << 20
 MAX_LINE_BYTES = 64 << 20
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[BinaryIO]:
+def opened(path: Path) -> Iterator[pa.NativeFile]:
     """The file's bytes, decompressed if its name says so. Failures become an `InputError`."""
     if not path.is_file():
         state = "is not a regular file" if path.exists() else "does not exist"
@@ -50,21 +49,23 @@ class Delimited:
     skipped_bytes: int
     skipped_lines: int
 
-    def blocks(self) -> Iterator[bytes]:
-        """The data, in pieces that end with a line."""
+    def blocks(self) -> Iterator[memoryview]:
+        """The data, in pieces that end with a line. Arrow's allocator reuses their memory, where
+        `bytes` would fault in new pages for each."""
         with opened(self.path) as stream:
             stream.read(self.skipped_bytes)
             rest = b""
-            while more := stream.read(BLOCK_BYTES):
-                end = (more.rfind(b"\n") + 1) or (more.rfind(b"\r") + 1)
-                if end:
-                    yield b"".join([rest, memoryview(more)[:end]])
-                    rest = b""
-                rest += more[end:]
-                if len(rest) > MAX_LINE_BYTES:
-                    raise InputError(f"{self.path} has a line longer than the limit of 64 MB.")
-            if rest:
-                yield rest
+            while len(rest) <= MAX_LINE_BYTES:
+                block = memoryview(pa.allocate_buffer(2 * len(rest) + BLOCK_BYTES)).cast("B")
+                block[: len(rest)] = rest
+                block = block[: len(rest) + stream.readinto(block[len(rest) :])]
+                if len(block) == len(rest):
+                    yield from [block] if rest else []
+                    return
+                end = _after_last_line(block)
+                rest = bytes(block[end:])
+                yield from [block[:end]] if end else []
+            raise InputError(f"{self.path} has a line longer than the limit of 64 MB.")
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each data row with its line number. Slow; this is how a message finds its row."""
@@ -132,3 +133,11 @@ def without_header(path: Path, lines: list[str]) -> Delimited:
 
 def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
+
+
+def _after_last_line(block: memoryview) -> int:
+    for start in (max(0, len(block) - 4096), 0):
+        tail = bytes(block[start:])
+        if end := (tail.rfind(b"\n") + 1) or (tail.rfind(b"\r") + 1):
+            return start + end
+    return 0

@@ -26,9 +26,12 @@ _STRING = Column("PredictionString", may_be_empty=True)
 _KAGGLE_ORDER = "Label Score XMin YMin XMax YMax"
 
 
-def read_predictions(source: Source, truth: Annotations, *, all_classes_known: bool) -> Detections:
+def read_prediction_table(source: Source) -> Table:
+    return read_table(source, "predictions", (IMAGE, LABEL, _SCORE, *CORNERS), (IMAGE, _STRING))
+
+
+def detections_in(table: Table, truth: Annotations, *, all_classes_known: bool) -> Detections:
     """Predictions on the images and classes of `truth`. Those left out are counted in a warning."""
-    table = read_table(source, "predictions", (IMAGE, LABEL, _SCORE, *CORNERS), (IMAGE, _STRING))
     hint = ""
     if _STRING.name in table.text:
         table = _unpacked(table)

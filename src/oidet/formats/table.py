@@ -94,36 +94,34 @@ def read_table(
 
     A file without a header, where that is allowed, has its columns in the layout's order.
     """
-    file, parts = None, []
+    file, blocks = None, 1
     if isinstance(source, str | PathLike):
         name = str(source)
         file, columns = _open(Path(source), layouts, header_optional)
         batches = prefetched(partial(_parse, file, columns), file.blocks()) if file else iter(())
+        blocks += Path(source).stat().st_size // delimited.BLOCK_BYTES
     else:
         name, header = what, [str(key) for key in source]
         found = _locate(name, header, layouts)
         if found is None:
             raise _no_header(name, [header], layouts)
         columns, batches = found, _memory_batches(name, source, found)
+    table = Table(name, {}, {}, file)
+    collected = {column: _Collector() for column in columns.values()}
     try:
         for batch in batches:
-            parts.append(batch)
+            for column, collector in collected.items():
+                collector.append(batch[column.name], blocks)
     except _BadCell as bad:
-        before = sum(len(next(iter(part.values()))) for part in parts)
-        raise Table(name, {}, {}, file).refusal(before + bad.row, bad.cause) from None
-    table = Table(name, {}, {}, file)
-    for column in columns.values():
-        pieces = [part.pop(column.name) for part in parts]
+        raise table.refusal(next(iter(collected.values())).length + bad.row, bad.cause) from None
+    for column, collector in collected.items():
         if column.number:
-            values = np.concatenate([[], *map(np.from_dlpack, pieces)])
-            table.numbers[column.name] = table.finite(values, column)
+            table.numbers[column.name] = table.finite(collector.numbers(), column)
         else:
-            text = table.text[column.name] = _joined_text(pieces)
+            text = table.text[column.name] = collector.text()
             if not column.may_be_empty and "" in text.values:
                 row = text.first_row(text.values.index(""))
                 raise table.refusal(row, f"{column.name} is missing")
-        del pieces
-        pa.default_memory_pool().release_unused()
     return table
 
 
@@ -178,7 +176,7 @@ def _open(
     return file, dict(zip(range(len(file.header)), layouts[0], strict=False))
 
 
-def _parse(file: Delimited, columns: dict[int, Column], block: bytes) -> dict[str, pa.Array]:
+def _parse(file: Delimited, columns: dict[int, Column], block: memoryview) -> dict[str, pa.Array]:
     """Parse numbers directly where the block allows it, and as text to be tidied where not."""
 
     def read(types: dict[int, pa.DataType], on_ragged: Any = None) -> dict[int, pa.Array]:
@@ -211,7 +209,7 @@ def _parse(file: Delimited, columns: dict[int, Column], block: bytes) -> dict[st
         ):
             return {column.name: cells[i] for i, column in columns.items()}
     try:
-        block.decode()
+        str(block, "utf-8")
         cells = read(
             dict.fromkeys(range(len(file.header)), pa.string()),
             lambda row: "error" if row.text.strip(delimited.DELIMITERS + '"') else "skip",
@@ -276,12 +274,34 @@ def _memory_batches(
     yield batch
 
 
-def _joined_text(pieces: list[pa.Array]) -> Text:
-    if not pieces:
-        return Text(np.zeros(0, np.int32), [])
-    values = pa.concat_arrays([piece.dictionary for piece in pieces])
-    distinct = pc.utf8_trim_whitespace(values).dictionary_encode()
-    ends = np.cumsum([len(piece.dictionary) for piece in pieces])
-    recodings = np.split(np.from_dlpack(distinct.indices), ends[:-1])
-    codes = [new.take(np.from_dlpack(p.indices)) for new, p in zip(recodings, pieces, strict=True)]
-    return Text(np.concatenate(codes), distinct.dictionary.to_pylist())
+class _Collector:
+    """Joins a column as its blocks arrive, so that Arrow can reuse their memory for the next."""
+
+    def __init__(self) -> None:
+        self.values, self.length = np.zeros(0), 0
+        self.dictionaries: list[tuple[slice, pa.Array]] = []
+
+    def append(self, cells: pa.Array, expected_blocks: int) -> None:
+        rows = slice(self.length, self.length + len(cells))
+        if isinstance(cells, pa.DictionaryArray):
+            self.dictionaries.append((rows, cells.dictionary))
+            cells = cells.indices
+        piece = np.from_dlpack(cells)
+        if rows.stop > len(self.values):  # room that is never written costs no memory
+            roomier = np.empty(2 * max(rows.stop, len(piece) * expected_blocks), piece.dtype)
+            roomier[: self.length] = self.values[: self.length]
+            self.values = roomier
+        self.values[rows], self.length = piece, rows.stop
+
+    def numbers(self) -> np.ndarray:
+        return self.values[: self.length]
+
+    def text(self) -> Text:
+        if not self.length:
+            return Text(np.zeros(0, np.int32), [])
+        values = pa.concat_arrays([dictionary for _, dictionary in self.dictionaries])
+        distinct = pc.utf8_trim_whitespace(values).dictionary_encode()
+        recoding, codes = np.from_dlpack(distinct.indices), self.numbers()
+        for rows, dictionary in self.dictionaries:
+            codes[rows], recoding = recoding.take(codes[rows]), recoding[len(dictionary) :]
+        return Text(codes, distinct.dictionary.to_pylist())

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from rich import box, progress
+from rich import box
 from rich.console import Console
 from rich.table import Table
 
@@ -19,6 +19,8 @@ def console(*, stderr: bool = False) -> Console:
 
 def track(items: Iterable[T], description: str, total: int) -> Iterable[T]:
     """`items`, with a progress bar where there is a terminal."""
+    from rich import progress
+
     errors = console(stderr=True)
     return progress.track(
         items, description, total, console=errors, transient=True, disable=not errors.is_terminal

@@ -78,7 +78,7 @@ def best_overlaps(
     slots = np.zeros(max(cell.max(), box_cell.max()) + 1, np.int32)
     slots[box_cell[by_cell[starts]]] = np.arange(1, len(starts) + 1)
     slot = slots[cell]
-    active = np.flatnonzero(slot)
+    active = np.flatnonzero(slot > 0)
     slot = slot[active] - 1
     # Crowded cells first, so that those with a k-th box are a prefix. Narrow keys sort by radix.
     spare = (sizes.max() - sizes).astype(np.min_scalar_type(sizes.max()))
@@ -89,7 +89,7 @@ def best_overlaps(
     first, most, at = starts[slot], np.zeros(len(active)), np.zeros(len(active), int)
     for k, n in enumerate(len(active) - np.bincount(sizes[slot]).cumsum()[:-1]):
         value = measure(ours[:, :n], theirs.take(first[:n] + k, axis=1))
-        at[:n][value > most[:n]] = k
+        at[np.flatnonzero(value > most[:n])] = k
         np.maximum(most[:n], value, out=most[:n])
     best[active], overlap[active] = np.where(most > 0, by_cell[first + at], -1), most
     return best, overlap
