@@ -4,6 +4,7 @@ $SPY_FAULT, such as SIGTERM@3, makes something go wrong at that step."""
 import json
 import os
 import signal
+import subprocess
 import zlib
 from pathlib import Path
 
@@ -23,7 +24,8 @@ def watched_step(self, batch):
             log.write(json.dumps([self.global_step, batch.ids, pixels, batch.seed]) + "\n")
     due = str(self.global_step) == STEP
     if due and FAULT.startswith("SIG"):  # to the whole group, workers included, as schedulers do
-        os.killpg(0, signal.Signals[FAULT])
+        command = f"kill -{signal.Signals[FAULT].value} -{os.getpgid(0)}"
+        subprocess.run(["sh", "-c", command], start_new_session=True, check=True)
     factor = torch.nan if due and FAULT == "NAN" and self.global_rank == 1 else 1
     return {name: loss * factor for name, loss in training_step(self, batch).items()}
 

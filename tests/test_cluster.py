@@ -188,12 +188,12 @@ def wandb_records(folder):
 @pytest.mark.parametrize(
     "entry", [[sys.executable, ROOT / "train.py"], [*OIDET, "train"]], ids=["train.py", "oidet"]
 )
-def test_a_ddp_sweep_gives_two_runs_and_two_wandb_runs(entry, small, tmp_path):
+def test_a_ddp_sweep_gives_two_runs_and_two_wandb_runs(entry, small, tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_MODE")  # without credentials it must go offline by itself
     options = settings(
         small, "sweep", *RUN, "trainer.max_steps=2", "trainer.devices=2", "logger=wandb"
     )
     nobody = {
-        "WANDB_MODE": "",
         "WANDB_API_KEY": "",
         "NETRC": tmp_path / "none",
         "WANDB_BASE_URL": "http://127.0.0.1:9",

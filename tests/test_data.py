@@ -348,5 +348,5 @@ def test_check(copied, oidet_command, refusal):
     )
     oidet_command(*command, "photos=false")
     shares = pd.read_csv("out/classes.csv").query("images > 0")
-    assert shares.class_aware.min() >= 1 / 24 > shares.group.min()
+    assert shares.class_aware.min() >= 1 / len(shares) > shares.group.min()
     assert Image.open("out/long-tail.png").width > 1000
