@@ -76,5 +76,8 @@ def _literal(text: str, length: int = 24) -> str:
 
 def _tidy(axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
+    for axis in (axes.xaxis, axes.yaxis):
+        if axis.get_scale() == "log":
+            axis.set_major_formatter("{x:,.10g}")
     axes.grid(axis="y", alpha=0.25)
     axes.set_axisbelow(True)

@@ -40,7 +40,7 @@ def distort_colours(picture: np.ndarray, rng: np.random.Generator) -> np.ndarray
     if scale and not early:
         pixels *= contrast
     if permute:
-        pixels = cv2.transform(pixels, np.eye(3)[rng.permutation(3)])
+        pixels = cv2.transform(pixels, np.eye(3, dtype=np.float32)[rng.permutation(3)])
     return pixels
 
 
@@ -110,15 +110,22 @@ def resized_window(
         low = at.astype(int)
         pair = np.stack([low, np.minimum(low + 1, extent[axis] - 1)]) + origin[axis]
         inside = (pair >= 0) & (pair < length)
-        needed = np.unique(pair[inside])
+        needed = np.flatnonzero(np.bincount(pair[inside]))
         taps.append(needed)
         maps.append((np.where(inside, np.searchsorted(needed, pair), len(needed)), at - low))
-    pixels = np.empty((len(taps[1]) + 1, len(taps[0]) + 1, 3), np.float32)
+    # A last row and column are gathered too, to be overwritten with what lies outside.
+    x, y = (np.append(needed, 0) for needed in taps)
+    pixels = colour(picture.take(y, axis=0).take(x, axis=1)).astype(np.float32, copy=False)
     pixels[-1], pixels[:, -1] = MEAN, MEAN
-    if all(map(len, taps)):
-        pixels[:-1, :-1] = colour(picture.take(taps[1], axis=0).take(taps[0], axis=1))
     (columns, across), (rows, down) = maps
-    upper, lower = pixels[rows]
-    pixels = upper + (lower - upper) * down[:, None, None].astype(np.float32)
+    pixels = _blend(pixels[rows[0]], pixels[rows[1]], down[:, None, None])
     left, right = (pixels.take(tap, axis=1).reshape(side, -1) for tap in columns)
-    return (left + (right - left) * across.repeat(3).astype(np.float32)).reshape(side, side, 3)
+    return _blend(left, right, across.repeat(3)).reshape(side, side, 3)
+
+
+def _blend(start: np.ndarray, end: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """In place, in `end`."""
+    end -= start
+    end *= share.astype(np.float32)
+    end += start
+    return end
