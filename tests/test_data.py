@@ -140,6 +140,10 @@ def test_tsds_layout_scores_like_googles(small, trained, tmp_path):
     text.write_text("\n".join(text.read_text().splitlines()[:-1]))
     with pytest.raises(InputError, match="truncated"):
         dataset.validation()
+    listing = folder / "cls-label-description.csv"
+    (folder / "headed.csv").write_text("mid,name,no\n" + listing.read_text())
+    with pytest.raises(InputError, match="number in each row"):
+        tsd.read_tsd_classes(folder / "headed.csv", folder / "class_label_tree.np")
     (folder / "class_label_tree.np").write_bytes(pickle.dumps(np.eye(28)))
     with pytest.raises(InputError, match="unpickles nothing"):
         tsd.read_tsd_classes(folder / "cls-label-description.csv", folder / "class_label_tree.np")

@@ -98,6 +98,8 @@ SAVED_WITH_HEADER = {
     "snake case": swap("ImageID,LabelName", "image_id,label_name"),
     "column order": each_line(lambda line: ",".join(line.split(",")[::-1])),
     "names": lambda t: t.replace("/m/dog", "DOG").replace("/m/cat", "House cat"),
+    "joined files with marks": lambda t: t + "\ufeff" + t.splitlines()[0] + "\n",
+    "quotes after a space": lambda t: re.sub(r"(/m/\w+)", r' "\1"', t),
     "joined files": lambda t: t + t.splitlines()[0] + "\n",
     "index column": lambda t: "".join(f"{n or ''},{x}\n" for n, x in enumerate(t.splitlines())),
 }
@@ -124,6 +126,7 @@ def test_dataframes_score_the_same():
         for n in ("boxes", "labels", "predictions")
     }
     result = oidet.score(**tables, hierarchy="hierarchy.json", classes="classes.csv")
+    assert oidet.score(tables["boxes"], pd.DataFrame([])).mAP == 0
     assert dict(result.to_frame()[["id", "ap"]].to_numpy()) == CLEAN
 
 
@@ -156,6 +159,8 @@ REFUSED = [
     ("boxes", swap("0.5,1", "0.5,2"), "row 3: IsGroupOf is 2"),
     ("boxes", swap("YMax", "YMax,ymax"), "two columns named YMax"),
     ("boxes", "", "has no boxes"),
+    ("classes", swap("House", '"House'), "row 2: a quote is not closed"),
+    ("hierarchy", swap("Subcategory", "children"), "needs a Subcategory list"),
     ("labels", swap("cat,0", "cat,0.4"), "row 2: Confidence is 0.4"),
     ("classes", lambda t: t + "/m/dog,Hound\n", "row 4: the class '/m/dog' is listed twice"),
     ("hierarchy", CYCLE, "has a cycle"),
@@ -169,6 +174,18 @@ def test_refusals_name_the_file_the_row_and_the_cause(file, change, cause, refus
     message = refusal(*arguments(**{file: change}))
     assert message.startswith(f"Error: {file}.")
     assert cause in message
+
+
+@pytest.mark.parametrize("header", ["LabelName,DisplayName", "id,label", "class_id,class"])
+def test_a_class_lists_header_is_no_class(header):
+    Path("classes.csv").write_text(f"{header}\n/m/dog,Dog\n")
+    assert class_files.read_classes("classes.csv").ids == ("/m/dog",)
+
+
+def test_output_goes_through_a_link(oidet_command):
+    Path("out.json").symlink_to("real.json")
+    oidet_command(*arguments())
+    assert Path("out.json").is_symlink() and written() == CLEAN
 
 
 def test_an_ambiguous_name_is_refused(refusal):

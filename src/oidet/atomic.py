@@ -18,6 +18,7 @@ def replacing(target: Path) -> Iterator[Path]:
     if target.exists() and not target.is_file():  # such as /dev/stdout
         yield target
         return
+    target = target.resolve() if target.is_symlink() else target
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = partial(target)
     try:
@@ -46,6 +47,7 @@ def build_once(target: Path, build: Callable[[Path], None]) -> None:
 
     if built():
         return
+    target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_name(f".{target.name}.lock")):
         if built():

@@ -78,6 +78,8 @@ def read_inputs(
         truth = read_truth(boxes, labels=labels, hierarchy=hierarchy, classes=classes)
     detections = detections_in(table.result(), truth, all_classes_known=classes is not None)
     warn_without_labels(truth, protocol)
+    if hierarchy is None and not protocol.exhaustive and truth.classes.ids[0].startswith("/m/"):
+        log.warning("Scoring Open Images without --hierarchy, so no box counts for its ancestors.")
     unasked = protocol == choose_protocol("official", protocol.iou)
     if unasked and _lack_ancestors(truth, detections):
         log.warning(

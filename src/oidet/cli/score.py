@@ -64,7 +64,7 @@ def _report(args: Namespace, inputs: Inputs, protocol: Protocol, result: Result)
 
     results = {protocol.name: result}
     for name in OPEN_IMAGES:
-        if name not in results:
+        if name not in results and (args.labels or PROTOCOLS[name].labels == "unused"):
             results[name] = _score(inputs, choose_protocol(name, args.iou, args.expand_predictions))
     findings = Findings(
         inputs.truth,

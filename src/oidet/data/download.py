@@ -152,7 +152,7 @@ class Download:
                 self.fetcher.fetch(
                     url,
                     path,
-                    lambda draft: require_md5(draft, md5),
+                    lambda draft: _require_annotations(draft, md5),
                     lambda done, total: bar.update(task, completed=done, total=total),
                 )
             except FetchError as error:
@@ -207,6 +207,13 @@ def _write_subset(
         if not path.exists():
             with replacing(path) as draft:
                 write(draft, classes)
+
+
+def _require_annotations(path: Path, md5: str | None) -> None:
+    require_md5(path, md5)
+    with path.open("rb") as file:
+        if file.read(1024).lstrip()[:1] in (b"", b"<"):
+            raise OSError("the answer is empty or a web page")
 
 
 def _require_photo(path: Path) -> None:

@@ -18,7 +18,7 @@ from oidet.formats.table import Column, Source, Table, read_table
 MAX_DEPTH = 100
 HierarchySource: TypeAlias = str | PathLike[str] | Mapping[str, Any]
 
-_ID = Column("LabelName", aliases=("mid", "label", "class id", "label id", "id", "class"))
+_ID = Column("LabelName", aliases=("mid", "label", "class id", "label id", "id", "class", "code"))
 _NAME = Column("DisplayName", aliases=("name", "class name", "description"))
 _NUMBER = Column("Number", aliases=("index",), required=False, may_be_empty=True)
 
@@ -50,13 +50,14 @@ def read_class_list(source: Source) -> tuple[Classes, bool]:
 
 def _numbered_order(table: Table) -> list[int]:
     cells = table.text[_NUMBER.name].rows() if _NUMBER.name in table.text else []
-    if not cells or not all(map(str.isdecimal, cells)):
+    try:
+        numbers = [float(cell.replace(",", ".")) for cell in cells]
+    except ValueError:
         return []
-    numbers = [int(cell) for cell in cells]
     order = sorted(range(len(numbers)), key=numbers.__getitem__)
-    for place, row in enumerate(order, min(1, *numbers)):
+    for place, row in enumerate(order, int(0 not in numbers)):
         if numbers[row] != place:
-            cause = f"the third column must number the classes, but has {numbers[row]} for {place}"
+            cause = f"the third column must number the classes, but has {cells[row]} for {place}"
             raise table.refusal(row, cause)
     return order
 
@@ -84,6 +85,8 @@ def read_tree(source: HierarchySource) -> Tree:
             walk(below, label, depth + 1)
 
     walk(fields(source if isinstance(source, Mapping) else read_json(Path(source)))[1], None, 0)
+    if not tree.links:
+        raise InputError(f"{name} has no classes: its root needs a Subcategory list.")
     return tree
 
 

@@ -34,6 +34,10 @@ def read_coco(path: Path) -> Annotations:
                 raise InputError(f"{path}, annotations[{place}]: unknown {key} {row[key]!r}.")
     image = np.array([image_of[str(row["image_id"])] for row in rows], int)
     boxes = _numbers(path, "annotations", "bbox", [row["bbox"] for row in rows], 4)
+    if not rows:
+        raise InputError(f"{path} has no `annotations`. To predict alone, set submission=true.")
+    if boxes.max() <= 1:
+        raise InputError(f"{path}: every bbox looks like fractions; COCO's are in pixels.")
     boxes[:, 2:] += boxes[:, :2]
     return Annotations.from_rows(
         _classes(path, categories),
@@ -42,7 +46,7 @@ def read_coco(path: Path) -> Annotations:
             image,
             np.array([class_of[str(row["category_id"])] for row in rows], int),
             boxes / np.tile(_sizes(path, images)[image], 2),
-            np.array([GROUP * (row.get("iscrowd") in (1, "1")) for row in rows], int),
+            np.array([GROUP * _is_crowd(path, row) for row in rows], int),
         ),
         files=as_bytes([_file(entry) for entry in images]),
     )
@@ -72,7 +76,7 @@ def coco_ap(path: Path, truth: Annotations, found: Detections, images: np.ndarra
                 "category_id": int(row["category_id"]),
                 "bbox": box,
                 "area": box[2] * box[3],
-                "iscrowd": int(row.get("iscrowd") in (1, "1")),
+                "iscrowd": int(_is_crowd(path, row)),
             }
             for place, (row, box) in enumerate(
                 zip(data["annotations"], boxes.tolist(), strict=True)
@@ -98,9 +102,18 @@ def _checked(path: Path) -> dict[str, list[dict[str, Any]]]:
         if not isinstance(data.setdefault(key, []), list):
             raise InputError(f"{path}: `{key}` must be a list.")
         for place, entry in enumerate(data[key]):
-            if lacking := [f for f in fields if not isinstance(entry, dict) or f not in entry]:
+            if lacking := [
+                f for f in fields if not isinstance(entry, dict) or entry.get(f) in (None, "")
+            ]:
                 raise InputError(f"{path}, {key}[{place}]: `{lacking[0]}` is missing.")
     return data
+
+
+def _is_crowd(path: Path, row: dict[str, Any]) -> bool:
+    value = str(row.get("iscrowd") or 0).lower()
+    if value not in ("0", "false", "1", "1.0", "true"):
+        raise InputError(f"{path}: iscrowd is {value!r}; it must be 0 or 1.")
+    return value not in ("0", "false")
 
 
 def _positions(path: Path, kind: str, entries: list[dict[str, Any]]) -> dict[str, int]:
@@ -132,7 +145,7 @@ def _sizes(path: Path, images: list[dict[str, Any]]) -> np.ndarray:
 
 
 def _file(image: dict[str, Any]) -> str:
-    return str(image["file_name"]).replace("\\", "/")
+    return str(image["file_name"]).strip().replace("\\", "/")
 
 
 def _image_ids(path: Path, images: list[dict[str, Any]]) -> np.ndarray:

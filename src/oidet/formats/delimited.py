@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ import pyarrow as pa
 from oidet.errors import InputError
 
 DELIMITERS = ",;\t| "
+PADDING = " \t\r\n\xa0\ufeff"
 TITLE_LINES = 50
 BLOCK_BYTES = 2 << 20
 MAX_LINE_BYTES = 64 << 20
@@ -67,16 +68,36 @@ class Delimited:
                 yield from [block[:end]] if end else []
             raise InputError(f"{self.path} has a line longer than the limit of 64 MB.")
 
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
+    def rows(self, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Each data row with its line number. Slow; this is how a message finds its row."""
         csv.field_size_limit(MAX_LINE_BYTES)
         with opened(self.path) as stream:
             stream.read(self.skipped_bytes)
             text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
-            reader = csv.reader(text, delimiter=self.delimiter)
-            for cells in reader:
-                if _filled(cells) and tuple(cell.strip() for cell in cells) != self.header:
-                    yield self.skipped_lines + reader.line_num, cells
+            reader, line = csv.reader(text, delimiter=self.delimiter, strict=strict), 1
+            try:
+                for cells in reader:
+                    if (
+                        _filled(cells)
+                        and tuple(cell.strip(PADDING) for cell in cells) != self.header
+                    ):
+                        yield self.skipped_lines + line, cells
+                    line = reader.line_num + 1
+            except csv.Error:
+                place = f"{self.path}, row {self.skipped_lines + line}"
+                raise InputError(
+                    f"{place}: a quote is not closed, or the file is truncated."
+                ) from None
+
+    def require_closed_quotes(self, block: bytes, rows: int) -> None:
+        """An open quote in the last column would swallow the rows after it unnoticed."""
+        quotes = block.count(b'"')
+        if quotes % 2 or (quotes and len(block.splitlines()) > rows):
+            text = io.StringIO(block.decode(), newline="")
+            try:
+                deque(csv.reader(text, delimiter=self.delimiter, strict=True), 0)
+            except csv.Error:
+                deque(self.rows(strict=True), 0)
 
     def line_of(self, row: int) -> int:
         return next(islice(self.rows(), row, None))[0]
@@ -92,6 +113,8 @@ def first_lines(path: Path) -> list[str]:
     """Enough of the file's start to find its header. Encoded again, the lines keep their size."""
     with opened(path) as stream:
         lines = stream.read(1 << 20).splitlines(keepends=True)
+        if lines and lines[0].startswith((b"PK\x03", b"\x1f\x8b")):
+            raise InputError(f"{path} is a workbook or an archive. Give plain CSV, or a .gz file.")
         whole = lines[:-1] if stream.read(1) else lines
         if b"\0" in b"".join(whole[:2]):
             raise not_text(path)

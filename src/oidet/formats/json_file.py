@@ -17,5 +17,9 @@ def read_json(path: Path) -> Any:
                 f"{path}, row {error.lineno}: not valid JSON, or truncated "
                 f"({error.msg}, column {error.colno})."
             ) from None
+        except UnicodeDecodeError:
+            raise
+        except ValueError as error:  # a number of thousands of digits
+            raise InputError(f"{path} cannot be read: {error}") from None
         except RecursionError:
             raise InputError(f"{path} is nested absurdly deep.") from None

@@ -46,8 +46,6 @@ def detections_in(table: Table, truth: Annotations, *, all_classes_known: bool) 
     if not len(image):
         log.warning("%s has no predictions.", table.name)
         return detections
-    if table.file and not table.file.ends_with_line_break():
-        log.warning("%s ends without a line break; check that it is not truncated.", table.name)
     if (label < 0).any():
         strangers = [v for v in table.text[LABEL.name].values if not truth.classes.candidates(v)]
         if (label < 0).all():

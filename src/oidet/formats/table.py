@@ -102,7 +102,9 @@ def read_table(
         blocks += Path(source).stat().st_size // delimited.BLOCK_BYTES
     else:
         name, header = what, [str(key) for key in source]
-        found = _locate(name, header, layouts)
+        if not header:  # no columns and no rows, as from pandas.DataFrame([])
+            source = {column.name: [] for column in layouts[0]}
+        found = _locate(name, [str(key) for key in source], layouts)
         if found is None:
             raise _no_header(name, [header], layouts)
         columns, batches = found, _memory_batches(name, source, found)
@@ -122,6 +124,10 @@ def read_table(
             if not column.may_be_empty and "" in text.values:
                 row = text.first_row(text.values.index(""))
                 raise table.refusal(row, f"{column.name} is missing")
+    last = columns.get(len(file.header) - 1) if file else None
+    could_be_cut = last and last.required and (last.number or last.may_be_empty)
+    if file and could_be_cut and not file.ends_with_line_break():
+        log.warning("%s: the last row has no line break; check that it is not truncated.", name)
     return table
 
 
@@ -171,6 +177,11 @@ def _open(
         rows = [delimited.cells_of(line, d) for line in lines[:10] for d in delimited.DELIMITERS]
         raise _no_header(str(path), rows, layouts)
     file = delimited.without_header(path, lines)
+    words = {_key(word) for column in layouts[0] for word in (column.name, *column.aliases)}
+    first = delimited.cells_of(lines[file.skipped_lines], file.delimiter)
+    if words.issuperset(map(_key, first)):  # a header after all, though not one that names each
+        file = delimited.with_header(path, lines, first.__eq__) or file
+        return file, dict(zip(range(len(first)), layouts[0], strict=False))
     if title := "".join(lines[: file.skipped_lines]).strip("\ufeff \t\r\n,;|"):
         log.warning("%s: taking %r as a title, not as data.", path, title)
     return file, dict(zip(range(len(file.header)), layouts[0], strict=False))
@@ -194,6 +205,8 @@ def _parse(file: Delimited, columns: dict[int, Column], block: memoryview) -> di
                 null_values=[],
             ),
         )
+        if not _ends_in_number(file, columns):  # where it does, an open quote is no number
+            file.require_closed_quotes(bytes(block), table.num_rows)
         pieces = {i: table[str(i)] for i in types}
         return {
             i: p.chunk(0) if p.num_chunks == 1 else p.combine_chunks() for i, p in pieces.items()
@@ -218,11 +231,22 @@ def _parse(file: Delimited, columns: dict[int, Column], block: memoryview) -> di
         raise delimited.not_text(file.path) from None
     except pa.ArrowInvalid as error:
         raise _ragged(file, error) from None
-    cells = {i: pc.utf8_trim_whitespace(cell) for i, cell in cells.items()}
+    cells = {i: _trimmed(cell) for i, cell in cells.items()}
     blank = reduce(pc.and_, (pc.equal(cell, "") for cell in cells.values()))
     header = reduce(pc.and_, (pc.equal(cell, file.header[i]) for i, cell in cells.items()))
     data = pc.invert(pc.or_(blank, header))  # joined files repeat their header
     return {c.name: _from_text(cells[i].filter(data), c) for i, c in columns.items()}
+
+
+def _ends_in_number(file: Delimited, columns: dict[int, Column]) -> bool:
+    last = columns.get(len(file.header) - 1)
+    return bool(last and last.number)
+
+
+def _trimmed(cells: pa.Array) -> pa.Array:
+    """Without the spaces around a value, the quotes that a space hid from the parser, or the
+    byte-order mark of a file that was appended."""
+    return pc.replace_substring_regex(pc.utf8_trim(cells, delimited.PADDING), '^"(.*)"$', r"\1")
 
 
 def _ragged(file: Delimited, error: Exception) -> InputError:
@@ -231,7 +255,7 @@ def _ragged(file: Delimited, error: Exception) -> InputError:
         if len(cells) != width:
             hint = "the file may be truncated"
             if len(cells) > width:
-                hint = f"put a value that contains {file.delimiter!r} in double quotes"
+                hint = f"quote any value that contains {file.delimiter!r}, and remove stray ones"
             return InputError(f"{file.path}, row {line}: {len(cells)} values, not {width}; {hint}.")
     return InputError(f"{file.path} cannot be read as a table: {error}")
 
@@ -300,7 +324,7 @@ class _Collector:
         if not self.length:
             return Text(np.zeros(0, np.int32), [])
         values = pa.concat_arrays([dictionary for _, dictionary in self.dictionaries])
-        distinct = pc.utf8_trim_whitespace(values).dictionary_encode()
+        distinct = _trimmed(values).dictionary_encode()
         recoding, codes = np.from_dlpack(distinct.indices), self.numbers()
         for rows, dictionary in self.dictionaries:
             codes[rows], recoding = recoding.take(codes[rows]), recoding[len(dictionary) :]

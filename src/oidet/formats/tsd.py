@@ -11,14 +11,18 @@ import numpy as np
 from oidet.annotations import GROUP, Boxes, as_bytes
 from oidet.classes import Classes
 from oidet.errors import InputError
-from oidet.formats.class_files import read_classes
+from oidet.formats.class_files import read_class_list
 from oidet.formats.columns import MAX_ID_LENGTH, SLACK
 from oidet.formats.delimited import opened
 
 
 def read_tsd_classes(descriptions: Path, tree: Path) -> Classes:
     """`tree` is a square array whose entry [a, b] is set if b is a or an ancestor, from 1."""
-    classes = read_classes(descriptions)
+    classes, numbered = read_class_list(descriptions)
+    if not numbered:
+        raise InputError(
+            f"{descriptions} must have no header, and id, name and number in each row."
+        )
     try:
         matrix = np.load(tree, allow_pickle=False)
     except (ValueError, EOFError, OSError):
@@ -54,7 +58,9 @@ def read_tsd_boxes(path: Path, classes: Classes) -> tuple[np.ndarray, Boxes]:
             for photo in lines:
                 if not photo.lower().endswith(".jpg") or len(photo) > MAX_ID_LENGTH:
                     raise ValueError(f"expected a photo's path, not {photo[:60]!r}")
-                image = ids.setdefault(PurePosixPath(photo.replace("\\", "/")).stem, len(ids))
+                if (stem := PurePosixPath(photo.replace("\\", "/")).stem) in ids:
+                    raise ValueError(f"{photo} has a record already")
+                image = ids[stem] = len(ids)
                 next(lines)
                 for _ in range(int(next(lines))):
                     values.extend(_box(next(lines), len(classes)))

@@ -31,7 +31,9 @@ def read_split(path: Path) -> list[str]:
     ids = read_table(path, "split", (_ID,), header_optional=True).text[_ID.name].values
     if not ids:
         raise InputError(f"{path} lists no images.")
-    return [require_inside(image_id) for image_id in ids]
+    if ids[0].endswith((" -1", " 0", " 1")):
+        raise InputError(f"{path} is one class's list. Use a whole split, and dataset.classes.")
+    return list(dict.fromkeys(require_inside(i.removesuffix(".jpg")) for i in ids))
 
 
 def read_voc(folder: Path, ids: list[str]) -> Annotations:
@@ -73,6 +75,8 @@ def _read_image(path: Path, image_id: str) -> tuple[str, list[_Object]]:
         x1, y1, x2, y2 = (
             number(entry, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")
         )
+        if max(x2, y2) <= 1 and (x2 % 1 or y2 % 1):
+            raise InputError(f"{path}: a <bndbox> looks like fractions; VOC's are in pixels.")
         # VOC's corners count from 1 and include their last pixel.
         corners = [(x1 - 1) / width, (y1 - 1) / height, x2 / width, y2 / height]
         objects.append(_Object(name, corners, difficult in ("1", "true")))
@@ -95,6 +99,8 @@ def _parse(path: Path) -> Element:
                     raise InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH}.")
     except DefusedXmlException:
         raise InputError(f"{path} declares XML entities, which oidet does not expand.") from None
-    except (ParseError, LookupError) as error:
-        raise InputError(f"{path} is not valid XML, or is truncated: {error}.") from None
+    except InputError:
+        raise
+    except (ParseError, LookupError, ValueError) as error:
+        raise InputError(f"{path} is not valid UTF-8 XML, or is truncated: {error}.") from None
     return element

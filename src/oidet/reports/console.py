@@ -35,7 +35,7 @@ def print_table(
     for place, name in enumerate(header):
         table.add_column(name, justify="left" if place < left else "right", overflow="fold")
     for row in rows:
-        table.add_row(*("".join(filter(str.isprintable, str(cell))) for cell in row))
+        table.add_row(*("".join(c if c.isprintable() else " " for c in str(cell)) for cell in row))
     out = console()
     out.print(f"\n{title}" if title else "", style="bold", soft_wrap=True)
     out.print(table)
