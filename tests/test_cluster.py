@@ -99,6 +99,21 @@ def test_two_torchrun_nodes_make_the_update_that_one_rank_accumulates(small, alo
     assert_same_weights("run", alone, tolerance=1e-5)
 
 
+def test_a_sweep_under_torchrun(small):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    options = settings(small, "sweep", *RUN, "trainer.max_steps=1", "seed=0,1")
+    output = finish(start([*launcher, ROOT / "train.py", "-m", *options]))
+    assert output.count("Jobs in sweep") == 1 and "Warning" not in output
+    assert metrics("sweep/seed-0") != metrics("sweep/seed-1")
+
+
+def test_an_error_on_one_rank_ends_a_sweep(small):
+    Path("sweep/seed-0/history.jsonl").mkdir(parents=True)
+    options = settings(small, "sweep", *RUN, "trainer.devices=2", "seed=0,1")
+    assert "history.jsonl" in finish(start([*OIDET, "train", "-m", *options]), 1)
+
+
 def slurm(task, port, **more):
     counts = {"SLURM_NTASKS": 2, "SLURM_NTASKS_PER_NODE": 2, "SLURM_NNODES": 1, "SLURM_NODEID": 0}
     place = {"SLURM_PROCID": task, "SLURM_LOCALID": task, "SLURM_NODELIST": "127.0.0.1"}

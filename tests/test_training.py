@@ -113,6 +113,7 @@ def test_a_finished_run_only_prints_and_other_settings_are_refused(copied, oidet
     stamps = {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")}
     assert "is finished" in (output := oidet_command(*command)) and "mAP" in output
     assert "model.name: faster_rcnn there, ssd now" in refusal(*command, "model=ssd")
+    assert "none there, other.pth now" in refusal(*command, "model.backbone_weights=other.pth")
     boxes = google_files("toy", copied, "train").boxes
     boxes.write_text("".join(boxes.read_text().splitlines(True)[:-1]))
     assert "training data:" in refusal(*command)

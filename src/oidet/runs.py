@@ -48,6 +48,13 @@ class RunDirectory:
             raise InputError(f"{self.path} has run format {metrics['format']}; upgrade oidet.")
         return metrics
 
+    def reopen(self) -> None:
+        """Before training on: the figures so far stay, but no longer pass for the result."""
+        if self.finished:
+            (self.path / "metrics.json").rename(
+                self.path / f"metrics-{self.metrics()['step']}.json"
+            )
+
     def write_metrics(self, metrics: dict[str, Any]) -> None:
         write_json(self.path / "metrics.json", metrics)
 

@@ -26,7 +26,8 @@ def eval_command(arguments: list[str]) -> None:
 
 def join_job(saved: str) -> None:
     """Be one of the further ranks of a job that rank 0 has started."""
-    from oidet.training.supervisor import Halted, Stopped
+    from oidet.training.cluster import Halted
+    from oidet.training.supervisor import Stopped
 
     # Rank 0 reports what all ranks stop for. If this one failed, Lightning would kill it first.
     with suppress(Halted, Stopped):
@@ -65,7 +66,7 @@ def _run(config: Config, given: list[str]) -> None:
     _quieten(leader)
     if leader and config["sweep"]:
         sweeps.record_job(config)
-    with job_scope():
+    with job_scope(launch):
         if "checkpoint" in config:
             checkpoint = Checkpoint.read(Path(str(config["checkpoint"])).expanduser())
             if given:

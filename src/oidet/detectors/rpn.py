@@ -1,7 +1,7 @@
 """Faster R-CNN's first stage, on torchvision's RPN head."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.models.detection.rpn import RegionProposalNetwork
@@ -52,10 +52,9 @@ def rpn_losses(
     anchors = torch.cat(rpn.anchor_generator(table.features))
     index, box = sample(assign(anchors, inside, targets, RULE), samples, 0.5, generator)
     shapes, conv = rpn.anchor_generator.counts[0], rpn.head.conv[0][0]
-    kernel = conv.weight.permute(0, 2, 3, 1).flatten(1)
-    hidden = F.linear(table.patches(index // shapes), kernel, conv.bias).relu()
+    hidden = _on_patches(conv, table.patches(index // shapes)).relu()
     logits, deltas = (
-        F.linear(hidden, layer.weight.flatten(1), layer.bias)
+        _on_patches(layer, hidden)
         .unflatten(2, (shapes, -1))
         .take_along_dim((index % shapes)[..., None, None], dim=2)[:, :, 0]
         .float()
@@ -73,3 +72,7 @@ def rpn_losses(
         "rpn_class": (objectness * (box != IGNORED)).sum() / normaliser,
         "rpn_box": ((deltas - wanted).abs() * positive[..., None]).sum() / normaliser,
     }
+
+
+def _on_patches(conv: nn.Conv2d, patches: Tensor) -> Tensor:
+    return F.linear(patches, conv.weight.permute(0, 2, 3, 1).flatten(1), conv.bias)

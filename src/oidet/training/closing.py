@@ -20,6 +20,7 @@ from oidet.reports.summary import print_summary
 from oidet.scoring.frequency import Frequencies
 from oidet.scoring.protocols import Protocol, run_protocols
 from oidet.scoring.result import FORMAT
+from oidet.training.cluster import Halted
 from oidet.training.data_module import DetectionData
 from oidet.training.job import Job
 from oidet.training.module import DetectionModule
@@ -42,7 +43,10 @@ def open_run(job: Job, trainer: pl.Trainer) -> Iterator[Tracking]:
             if job.tracking:
                 tracking.start(job.tracking, job.run.path, job.config)
         yield tracking
-    except BaseException:
+    except BaseException as error:
+        alone = isinstance(error, Exception) and not isinstance(error, Halted)
+        if alone and trainer.strategy.launcher:  # the ranks that this one started would wait for it
+            trainer.strategy.launcher.kill(signal.SIGKILL)
         tracking.finish(failed=True)
         raise
     tracking.finish()

@@ -1,7 +1,11 @@
 """Devices and nodes: reading the launcher's environment, and building Lightning's Trainer."""
 
 import os
+import shutil
+import signal
+import subprocess
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,7 +40,15 @@ _OURS = {
     "reload_dataloaders_every_n_epochs": "sampler",
     "default_root_dir": "run_dir",
     "logger": "logger",
+    "val_check_interval": "trainer.check_val_every_n_epoch",
+    "num_sanity_val_steps": "trainer.max_steps=1 for a trial",
+    "enable_checkpointing": "checkpoint_minutes",
+    "sync_batchnorm": "model.frozen",
 }
+
+
+class Halted(InputError):
+    """All ranks have found that training cannot go on."""
 
 
 @dataclass(frozen=True)
@@ -84,8 +96,9 @@ class Hardware:
     @classmethod
     def settle(cls, given: dict[str, Any]) -> "Hardware":
         arguments, launch = dict(given), Launch.detect()
-        for key in sorted(_OURS.keys() & arguments.keys()):
-            raise InputError(f"oidet manages trainer.{key} itself. Use {_OURS[key]}.")
+        for key in _OURS:
+            if arguments.pop(key, None):
+                raise InputError(f"oidet manages trainer.{key} itself. Use {_OURS[key]}.")
         require_choice("trainer.strategy", arguments.pop("strategy", "ddp"), ("auto", "ddp"))
         if arguments["accelerator"] == "auto":
             arguments["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
@@ -104,7 +117,7 @@ class Hardware:
                 f"started {launch.per_node} task(s) on each of {launch.nodes} node(s). Start one "
                 "task for each device."
             )
-        if nodes > 1 and not launch and "MASTER_ADDR" not in os.environ:
+        if nodes > 1 and not launch:
             raise InputError(f"trainer.num_nodes={nodes} needs a launcher: torchrun or srun.")
         precision = str(arguments["precision"])
         if precision == "auto":
@@ -146,7 +159,7 @@ class Hardware:
             "num_sanity_val_steps": 0,
         }
         try:
-            settings = self.arguments | defaults | arguments
+            settings = defaults | self.arguments | arguments
             return pl.Trainer(callbacks=list(callbacks), plugins=plugins, **settings)
         except (MisconfigurationException, TypeError, ValueError) as error:
             raise InputError(f"trainer: {error}") from None
@@ -170,16 +183,39 @@ def from_all_ranks(value: T) -> list[T]:
 
 
 @contextmanager
-def job_scope() -> Iterator[None]:
+def job_scope(launch: Launch | None) -> Iterator[None]:
     """Leave the process as it was found, so that the next job of a sweep starts afresh."""
     environment, threads = dict(os.environ), torch.get_num_threads()
+    before = signal.getsignal(signal.SIGUSR1)
+    if launch and launch.launcher == "SLURM":
+        signal.signal(signal.SIGUSR1, lambda *_: _requeue(launch.rank))
     try:
         yield
         if dist.is_initialized():
             dist.barrier()
+    except Exception as error:
+        if isinstance(error, Halted) or not dist.is_initialized():
+            raise
+        # The other ranks know nothing of this, so a next job would wait for them for ever.
+        if not isinstance(error, InputError | OSError):
+            traceback.print_exc()
+        sys.exit(f"Error: {error}")
     finally:
-        if dist.is_initialized() and isinstance(sys.exception(), InputError | None):
+        # A launcher's ranks go on to the next job together, and torchrun's cannot meet twice.
+        if dist.is_initialized() and not launch and isinstance(sys.exception(), Halted | None):
             dist.destroy_process_group()
+        signal.signal(signal.SIGUSR1, before)
         os.environ.clear()
         os.environ.update(environment)
         torch.set_num_threads(threads)
+
+
+def _requeue(rank: int) -> None:
+    """SLURM's signal, whenever nothing is unsaved. Training defers it to a step's end."""
+    env = os.environ
+    job = env.get("SLURM_JOB_ID")
+    if "SLURM_ARRAY_JOB_ID" in env:  # the plain id may be that of the whole array
+        job = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    if rank == 0 and job and shutil.which("scontrol"):
+        subprocess.run(["scontrol", "requeue", job], check=False)
+    sys.exit(128 + signal.SIGUSR1)

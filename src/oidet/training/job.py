@@ -91,6 +91,9 @@ class Training:
             "group_of": self.supervision.group_of,
             "loss.sampled_classes": self.supervision.sampled_classes,
             "ema": self.ema,
+            "init_from or model.backbone_weights": Path(
+                self.init_from or self.backbone_weights
+            ).name,
         }
 
 

@@ -4,10 +4,8 @@ save or stop. Signal handlers only set a flag."""
 import json
 import logging
 import math
-import os
 import shutil
 import signal
-import subprocess
 import time
 from pathlib import Path
 from typing import Any
@@ -17,18 +15,14 @@ import torch
 from torch import Tensor
 
 from oidet.atomic import replacing, write_text
-from oidet.errors import InputError, some
+from oidet.errors import some
 from oidet.runs import RunDirectory
 from oidet.training.batches import STOP_SIGNALS, TrainingBatch
-from oidet.training.cluster import from_all_ranks
+from oidet.training.cluster import Halted, from_all_ranks
 from oidet.training.journal import Journal
 from oidet.training.module import DetectionModule, Plan
 
 log = logging.getLogger(__name__)
-
-
-class Halted(InputError):
-    """All ranks have found that training cannot go on."""
 
 
 class Stopped(SystemExit):
@@ -67,6 +61,10 @@ class Supervisor(pl.Callback):
         """Replace Lightning's handlers, which start collectives in the middle of a step."""
         for number in STOP_SIGNALS:
             signal.signal(number, lambda received, _: setattr(self, "signalled", received))
+        if len(set(from_all_ranks(trainer.global_step))) > 1:
+            raise Halted(f"The ranks see different checkpoints; {self.run.path} must be shared.")
+        if trainer.is_global_zero:
+            self.run.reopen()
         self.journal.start(trainer.global_step)
 
     def on_train_batch_end(
@@ -103,6 +101,11 @@ class Supervisor(pl.Callback):
         if trainer.state.fn == "fit":
             self.save(trainer)
 
+    def on_validation_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        """SLURM's signal reaches every rank, and all is saved, so do not wait for the pass."""
+        if self.signalled == signal.SIGUSR1:
+            self.hand_over(self.signalled)
+
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         assert isinstance(pl_module, DetectionModule)
         outcome = pl_module.outcome
@@ -115,15 +118,10 @@ class Supervisor(pl.Callback):
             trainer.save_checkpoint(self.run.last, weights_only=False)
             self.saved_step, self.saved_at = trainer.global_step, time.monotonic()
 
-    def hand_over(self, number: int, trainer: pl.Trainer) -> None:
-        """After a stop, let whoever asked for it have the job back."""
-        handler = self.handlers[signal.Signals(number)]
-        if callable(handler) and number != signal.SIGTERM:
-            handler(number, None)  # submitit's, which requeues
-        elif number == signal.SIGUSR1 and trainer.is_global_zero:
-            job, scontrol = os.environ.get("SLURM_JOB_ID"), shutil.which("scontrol")
-            if job and scontrol:
-                subprocess.run([scontrol, "requeue", job], check=False)
+    def hand_over(self, number: int) -> None:
+        """After a stop, run the handler that training replaced: ours or submitit's, to requeue."""
+        if callable(handler := self.handlers[signal.Signals(number)]) and number != signal.SIGTERM:
+            handler(number, None)
 
     def _agree(
         self, trainer: pl.Trainer, module: DetectionModule

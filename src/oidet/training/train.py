@@ -44,7 +44,7 @@ def train(job: Job, training: Training) -> None:
     done = _steps_done(job, plan)
     if run.finished and done >= plan.total_steps and run.metrics()["step"] == done:
         log.info(
-            "%s is finished. To train on, raise trainer.max_steps; or set another run_dir.",
+            "This run is finished. To train on, give run_dir=%s and more steps.",
             run.path,
         )
         return print_result(job)
@@ -87,7 +87,7 @@ def train(job: Job, training: Training) -> None:
         try:
             trainer.fit(module, data, ckpt_path=run.last if done else None, weights_only=True)
         except Stopped as stop:
-            supervisor.hand_over(stop.number, trainer)
+            supervisor.hand_over(stop.number)
             raise
         finally:
             journal.bar.close()
