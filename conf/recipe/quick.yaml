@@ -10,7 +10,7 @@ recipe:
   warmup_steps: 40
   warmup_start: 0.05
   epochs: 3
-  min_steps: 500
+  min_steps: 300
   decay_epochs: null # a cosine
   repeats: 1
   clip_norm: 10

@@ -35,6 +35,7 @@ class OpenImagesMAP(Metric):
     higher_is_better = True
     full_state_update = False
     records: list[Tensor]
+    _expects_labels = True
 
     def __init__(
         self,
@@ -48,7 +49,8 @@ class OpenImagesMAP(Metric):
         self.truth, self.protocol = truth, choose_protocol(protocol, iou, expand_predictions)
         self.add_state("records", [], dist_reduce_fx="cat")
         self.reset()
-        warn_without_labels(truth, self.protocol)
+        if self._expects_labels:
+            warn_without_labels(truth, self.protocol)
 
     def reset(self) -> None:
         super().reset()

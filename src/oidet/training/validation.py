@@ -28,6 +28,10 @@ class Outcome:
     """On rank 0, if they were kept: sorted by image, in the dataset's classes."""
 
 
+class _RunMAP(OpenImagesMAP):
+    _expects_labels = False  # a dataset that needs them is refused without; VOC and COCO have none
+
+
 class Validation(nn.Module):
     """`protocols` is empty for a split without boxes."""
 
@@ -36,7 +40,7 @@ class Validation(nn.Module):
         self.truth, self.keep_detections = truth, False
         self.to_dataset = detector.classes.indices_in(truth.classes)
         self.metrics = nn.ModuleList(
-            OpenImagesMAP(truth, rules.name, rules.iou, rules.expand_predictions)
+            _RunMAP(truth, rules.name, rules.iou, rules.expand_predictions)
             for rules in protocols
         )
         self._reset()
