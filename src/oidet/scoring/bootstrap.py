@@ -1,6 +1,7 @@
 """AP over resamples of the images, to tell a difference between runs from chance."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +9,9 @@ import numpy as np
 from oidet.ragged import Ragged, offsets_of
 from oidet.scoring.matching import Matches
 from oidet.scoring.result import average_precision, ranked, rows_by_class
-from oidet.threads import THREADS
+from oidet.threads import prefetched
 
-BLOCK = 128
+BLOCK = 64
 """Resamples that are worked out together."""
 
 
@@ -42,29 +43,39 @@ def resampled_aps(
     """
     rng = np.random.default_rng(seed)
     blocks = (min(BLOCK, resamples - start) for start in range(0, resamples, BLOCK))
-    counts = [resample_counts(evidence.images, size, rng) for size in blocks]
+    counts = (resample_counts(evidence.images, size, rng) for size in blocks)
     return weighted_aps(evidence, class_ids, counts)
 
 
-def weighted_aps(evidence: Evidence, class_ids: list[str], counts: list[np.ndarray]) -> np.ndarray:
+def weighted_aps(
+    evidence: Evidence, class_ids: list[str], counts: Iterable[np.ndarray]
+) -> np.ndarray:
     """AP with each image repeated as the columns of `counts` say. No resample is sorted: the
     ranking stays, and only the weights along it change."""
+    from scipy.sparse import csr_array
+
     matches, classes = evidence.matches, len(evidence.class_ids)
-    by_class = rows_by_class(matches, classes)
+    by_class, width = rows_by_class(matches, classes), evidence.images.max() + 1
     by_label = np.argsort(evidence.box_label, kind="stable")
     boxes = Ragged(offsets_of(evidence.box_label, classes), evidence.box_image[by_label])
 
-    def class_aps(label: int) -> np.ndarray:
+    def prepare(label: int) -> tuple[np.ndarray, np.ndarray, csr_array]:
+        """The images of the boxes and of the hits; and a matrix that sums the weights of the
+        predictions from one hit to the next."""
         rows = ranked(matches, by_class.of(label))
         hits, images = np.flatnonzero(matches.hit[rows]), matches.image[rows]
-        aps = []
-        for block in counts:
-            total = block[boxes.of(label)].sum(axis=0, dtype=float)
-            found = block[images[hits]].cumsum(axis=0, dtype=np.int32)
-            seen = block[images[: hits.max(initial=-1) + 1]].cumsum(axis=0, dtype=np.int32)[hits]
-            precision = found / np.maximum(seen, 1)
-            aps.append(average_precision(found, precision, np.where(total, total, np.nan), False))
-        return np.concatenate(aps)
+        parts = (np.ones(len(rows), np.int32), images, np.append(0, hits + 1))
+        return boxes.of(label), images[hits], csr_array(parts, (len(hits), width))
 
-    with ThreadPoolExecutor(THREADS) as pool:
-        return np.array(list(pool.map(class_aps, map(evidence.class_ids.index, class_ids))))
+    def class_aps(block: np.ndarray, entry: tuple[np.ndarray, np.ndarray, csr_array]) -> np.ndarray:
+        total = block[entry[0]].sum(axis=0, dtype=float)
+        # NumPy accumulates quickly only along contiguous memory.
+        found, seen = (
+            np.asfortranarray(x).cumsum(axis=0) for x in (block[entry[1]], entry[2] @ block)
+        )
+        precision = found / np.maximum(seen, 1)
+        return average_precision(found, precision, np.where(total, total, np.nan), False)
+
+    prepared = [prepare(evidence.class_ids.index(class_id)) for class_id in class_ids]
+    blocks = (block[:width].astype(np.int32) for block in counts)
+    return np.hstack([list(prefetched(partial(class_aps, block), prepared)) for block in blocks])

@@ -40,8 +40,7 @@ class Validation(nn.Module):
         self.truth, self.keep_detections = truth, False
         self.to_dataset = detector.classes.indices_in(truth.classes)
         self.metrics = nn.ModuleList(
-            _RunMAP(truth, rules.name, rules.iou, rules.expand_predictions)
-            for rules in protocols
+            _RunMAP(truth, rules.name, rules.iou, rules.expand_predictions) for rules in protocols
         )
         self._reset()
 
