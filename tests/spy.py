@@ -25,7 +25,8 @@ def watched_step(self, batch):
     due = str(self.global_step) == STEP
     if due and FAULT.startswith("SIG"):  # to the whole group, workers included, as schedulers do
         command = f"kill -{signal.Signals[FAULT].value} -{os.getpgid(0)}"
-        subprocess.run(["sh", "-c", command], start_new_session=True, check=True)
+        # Another rank's signal may hit this sender before it has left the group, which is as good.
+        subprocess.run(["sh", "-c", command], start_new_session=True, check=False)
     factor = torch.nan if due and FAULT == "NAN" and self.global_rank == 1 else 1
     return {name: loss * factor for name, loss in training_step(self, batch).items()}
 

@@ -123,7 +123,7 @@ def test_patches_equal_the_convolution():
         [torch.randn(2, 3, 5, 4), torch.randn(2, 3, 1, 2)],
         torch.nn.Conv2d(3, 6, 3, padding=1),
     )
-    patches = FeatureTable(features).patches(torch.arange(22).expand(2, -1))
+    patches = FeatureTable(features).patches(torch.arange(22).repeat(2, 1))
     sparse = patches @ conv.weight.permute(0, 2, 3, 1).flatten(1).T + conv.bias
     torch.testing.assert_close(sparse, torch.cat([conv(f).flatten(2).mT for f in features], dim=1))
 
