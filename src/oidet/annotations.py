@@ -204,7 +204,7 @@ class Annotations:
 
 def as_bytes(texts: Sequence[str]) -> np.ndarray:
     """Ids or file names in the form that `Annotations` keeps them."""
-    return np.array([text.encode() for text in texts], dtype=bytes)
+    return np.array(list(map(str.encode, texts)), dtype=bytes)
 
 
 def _owners(offsets: np.ndarray) -> np.ndarray:

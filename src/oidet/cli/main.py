@@ -1,5 +1,7 @@
 """The `oidet` command. Each subcommand is imported only when it is run."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib import import_module
@@ -29,8 +31,9 @@ COMMANDS = {
 def main(arguments: list[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     show_messages()
-    if name == "score":  # it multiplies no matrices, and idle BLAS threads spin on its cores
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if name == "score":
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle BLAS threads spin on its cores
+        atexit.register(gc.freeze)  # or Python spends a twentieth of the run collecting at exit
     try:
         if JOB_CONFIG in os.environ:
             import_module("oidet.cli.jobs").join_job(os.environ[JOB_CONFIG])

@@ -8,7 +8,6 @@ from oidet.annotations import as_bytes
 from oidet.classes import Classes
 from oidet.errors import InputError
 from oidet.formats.table import Column, Table
-from oidet.threads import prefetched
 
 MAX_ID_LENGTH = 255
 SLACK = 1.0
@@ -16,9 +15,8 @@ SLACK = 1.0
 
 IMAGE = Column("ImageID")
 LABEL = Column("LabelName", aliases=("label", "class", "class name", "class id"))
-CORNERS = tuple(Column(name, number=True) for name in ("XMin", "YMin", "XMax", "YMax"))
+CORNERS = tuple(Column(n, number=True, stack="corners") for n in ("XMin", "YMin", "XMax", "YMax"))
 
-_BLOCK = 1 << 15
 _SCIENTIFIC = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+|\d[.,]\d+[eE]\d+")
 _NUMERIC = re.compile(r"\d+(?:\.\d+)?(?:[eE]\d+)?|inf")
 _AS_TEXT = "Take the ids from the original file, and import that column as text"
@@ -31,7 +29,8 @@ def image_ids(table: Table) -> np.ndarray:
         code = int(np.argmax([len(value) for value in text.values]))
         cause = f"the image id is longer than the limit of {MAX_ID_LENGTH} characters"
         raise table.refusal(text.first_row(code), cause)
-    if re.search("[+.,]", "".join(text.values)):
+    joined = "".join(text.values)
+    if any(mark in joined for mark in "+.,"):
         for code, value in enumerate(text.values):
             if _SCIENTIFIC.fullmatch(value):
                 cause = f"the image id {value} was turned into a number by a spreadsheet"
@@ -78,30 +77,19 @@ def class_indices(table: Table, classes: Classes, *, strict: bool = True) -> np.
 
 
 def corners_of(table: Table, *, strict: bool = True, order_hint: str = "") -> np.ndarray:
-    """(N, 4) corners, taken out of the table. Unless `strict`, boxes that are inside out pass."""
-    columns = [table.numbers.pop(column.name) for column in CORNERS]
-    corners = np.empty((len(columns[0]), 4))
-
-    def interleave(start: int) -> bool:
-        """A block at a time, so that it is checked while it is in the cache."""
-        x1, y1, x2, y2 = pieces = [values[start : start + _BLOCK] for values in columns]
-        block = np.stack(pieces, axis=1, out=corners[start : start + _BLOCK])
-        return (
-            block.min() >= -SLACK and block.max() <= 1 + SLACK and not ((x1 > x2) | (y1 > y2)).any()
-        )
-
-    if all(list(prefetched(interleave, range(0, len(corners), _BLOCK)))):
-        return corners
-    if len(far := np.argwhere((corners < -SLACK) | (corners > 1 + SLACK))):
-        row, side = far[0]
+    """(N, 4) corners in column-major order, taken out of the table. Unless `strict`, boxes that
+    are inside out pass."""
+    xmin, ymin, xmax, ymax = columns = table.numbers.pop("corners")
+    corners = columns.T
+    if columns.min(initial=0) < -SLACK or columns.max(initial=0) > 1 + SLACK:
+        row, side = np.argwhere((corners < -SLACK) | (corners > 1 + SLACK))[0]
         raise table.refusal(
             row,
             f"{CORNERS[side].name} is {corners[row, side]:g}, which looks like pixels. Coordinates "
             "are fractions from 0 to 1: divide by the image's width and height",
         )
-    xmin, ymin, xmax, ymax = columns
     inside_out = (xmin > xmax) | (ymin > ymax)
-    if strict or inside_out.mean() > 0.1:
+    if inside_out.any() and (strict or inside_out.mean() > 0.1):
         row = inside_out.argmax()
         axis, low, high = ("X", xmin, xmax) if xmin[row] > xmax[row] else ("Y", ymin, ymax)
         cause = f"swapped corners: {axis}Min {low[row]:g} is above {axis}Max {high[row]:g}"

@@ -10,13 +10,14 @@ from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from oidet.errors import InputError
 
 DELIMITERS = ",;\t| "
 PADDING = " \t\r\n\xa0\ufeff"
 TITLE_LINES = 50
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 64 << 20
 
 
@@ -91,8 +92,7 @@ class Delimited:
 
     def require_closed_quotes(self, block: bytes, rows: int) -> None:
         """An open quote in the last column would swallow the rows after it unnoticed."""
-        quotes = block.count(b'"')
-        if quotes % 2 or (quotes and len(block.splitlines()) > rows):
+        if b'"' in block and (block.count(b'"') % 2 or len(block.splitlines()) > rows):
             text = io.StringIO(block.decode(), newline="")
             try:
                 deque(csv.reader(text, delimiter=self.delimiter, strict=True), 0)
@@ -125,6 +125,14 @@ def cells_of(line: str, delimiter: str) -> list[str]:
     text = line.lstrip("\ufeff")[:100_000]
     cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=delimiter != " "), [])
     return [cell.strip() for cell in cells]
+
+
+def trimmed(cells: pa.Array) -> pa.Array:
+    """Without the spaces around a value, the quotes that a space hid from the parser, or the
+    byte-order mark of a file that was appended."""
+    cells = pc.utf8_trim(cells, PADDING)
+    quoted = pc.any(pc.starts_with(cells, '"')).as_py()
+    return pc.replace_substring_regex(cells, '^"(.*)"$', r"\1") if quoted else cells
 
 
 def with_header(

@@ -59,7 +59,8 @@ def box_rows(table: Table, classes: Classes, *, strict: bool = True) -> tuple[np
     for column, bit in ((_GROUP, GROUP), (_DIFFICULT, DIFFICULT)):
         if column.name in table.numbers:
             flags[_flag(table, column, (-1, 0, 1))] |= bit  # -1 is Google's "unknown"
-    label, corners = columns.class_indices(table, classes), columns.corners_of(table, strict=strict)
+    label = columns.class_indices(table, classes)
+    corners = np.ascontiguousarray(columns.corners_of(table, strict=strict))
     return columns.image_ids(table), Boxes(codes, label, corners, flags)
 
 

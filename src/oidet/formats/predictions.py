@@ -15,8 +15,9 @@ from oidet.atomic import replacing
 from oidet.classes import Classes
 from oidet.errors import InputError, some
 from oidet.formats import columns
+from oidet.formats.collector import Text
 from oidet.formats.columns import CORNERS, IMAGE, LABEL
-from oidet.formats.table import Column, Source, Table, Text, read_table
+from oidet.formats.table import Column, Source, Table, read_table
 from oidet.ragged import offsets_of, sorting
 
 log = logging.getLogger(__name__)
@@ -102,8 +103,8 @@ def _unpacked(table: Table) -> Table:
     used, codes = np.unique(images.codes[rows], return_inverse=True)
     text[IMAGE.name] = Text(codes, [images.values[code] for code in used])
     unpacked = _Unpacked(table.name, text, {"row": rows}, table.file)
-    for column, field in zip((_SCORE, *CORNERS), fields[1:], strict=True):
-        unpacked.numbers[column.name] = unpacked.parse_numbers(field, column)
+    score, *corners = map(unpacked.parse_numbers, fields[1:], (_SCORE, *CORNERS))
+    unpacked.numbers.update({_SCORE.name: score, "corners": np.stack(corners)})
     return unpacked
 
 

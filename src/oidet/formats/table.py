@@ -21,6 +21,7 @@ import pyarrow.csv
 
 from oidet.errors import InputError
 from oidet.formats import delimited
+from oidet.formats.collector import Collector, Text
 from oidet.formats.delimited import Delimited
 from oidet.threads import prefetched
 
@@ -39,19 +40,8 @@ class Column(NamedTuple):
     aliases: tuple[str, ...] = ()
     required: bool = True
     may_be_empty: bool = False
-
-
-class Text(NamedTuple):
-    """A text column: row i holds `values[codes[i]]`. Values are in order of first appearance."""
-
-    codes: np.ndarray
-    values: list[str]
-
-    def first_row(self, code: int) -> int:
-        return int(np.argmax(self.codes == code))
-
-    def rows(self) -> list[str]:
-        return [self.values[code] for code in self.codes]
+    stack: str = ""
+    """Number columns that share this name are read into the rows of one array, under it."""
 
 
 @dataclass(frozen=True)
@@ -109,26 +99,37 @@ def read_table(
             raise _no_header(name, [header], layouts)
         columns, batches = found, _memory_batches(name, source, found)
     table = Table(name, {}, {}, file)
-    collected = {column: _Collector() for column in columns.values()}
-    try:
-        for batch in batches:
-            for column, collector in collected.items():
-                collector.append(batch[column.name], blocks)
-    except _BadCell as bad:
-        raise table.refusal(next(iter(collected.values())).length + bad.row, bad.cause) from None
-    for column, collector in collected.items():
-        if column.number:
-            table.numbers[column.name] = table.finite(collector.numbers(), column)
-        else:
-            text = table.text[column.name] = collector.text()
-            if not column.may_be_empty and "" in text.values:
-                row = text.first_row(text.values.index(""))
-                raise table.refusal(row, f"{column.name} is missing")
+    _collect(table, list(columns.values()), batches, blocks)
     last = columns.get(len(file.header) - 1) if file else None
     could_be_cut = last and last.required and (last.number or last.may_be_empty)
     if file and could_be_cut and not file.ends_with_line_break():
         log.warning("%s: the last row has no line break; check that it is not truncated.", name)
     return table
+
+
+def _collect(
+    table: Table, columns: list[Column], batches: Iterator[dict[str, pa.Array]], blocks: int
+) -> None:
+    stacks: dict[str, list[Column]] = {}
+    for column in columns:
+        stacks.setdefault(column.stack or column.name, []).append(column)
+    collectors = {name: Collector(len(stack), blocks) for name, stack in stacks.items()}
+    try:
+        for batch in batches:
+            for name, stack in stacks.items():
+                collectors[name].append([batch[column.name] for column in stack])
+    except _BadCell as bad:
+        raise table.refusal(next(iter(collectors.values())).length + bad.row, bad.cause) from None
+    for name, stack in stacks.items():
+        if stack[0].number:
+            numbers = collectors[name].numbers()
+            for values, column in zip(numbers, stack, strict=True):
+                table.finite(values, column)
+            table.numbers[name] = numbers if stack[0].stack else numbers[0]
+        else:
+            text = table.text[name] = collectors[name].text()
+            if not stack[0].may_be_empty and "" in text.values:
+                raise table.refusal(text.first_row(text.values.index("")), f"{name} is missing")
 
 
 def _key(name: str) -> str:
@@ -138,7 +139,7 @@ def _key(name: str) -> str:
 def _locate(
     name: str, header: Sequence[str], layouts: Sequence[Sequence[Column]]
 ) -> dict[int, Column] | None:
-    """The position of each column of the first layout that `header` satisfies."""
+    """The position of each column of the first layout that `header` satisfies, in its order."""
     keys = [_key(cell) for cell in header]
     for layout in layouts:
         spelt = {
@@ -231,7 +232,7 @@ def _parse(file: Delimited, columns: dict[int, Column], block: memoryview) -> di
         raise delimited.not_text(file.path) from None
     except pa.ArrowInvalid as error:
         raise _ragged(file, error) from None
-    cells = {i: _trimmed(cell) for i, cell in cells.items()}
+    cells = {i: delimited.trimmed(cell) for i, cell in cells.items()}
     blank = reduce(pc.and_, (pc.equal(cell, "") for cell in cells.values()))
     header = reduce(pc.and_, (pc.equal(cell, file.header[i]) for i, cell in cells.items()))
     data = pc.invert(pc.or_(blank, header))  # joined files repeat their header
@@ -241,12 +242,6 @@ def _parse(file: Delimited, columns: dict[int, Column], block: memoryview) -> di
 def _ends_in_number(file: Delimited, columns: dict[int, Column]) -> bool:
     last = columns.get(len(file.header) - 1)
     return bool(last and last.number)
-
-
-def _trimmed(cells: pa.Array) -> pa.Array:
-    """Without the spaces around a value, the quotes that a space hid from the parser, or the
-    byte-order mark of a file that was appended."""
-    return pc.replace_substring_regex(pc.utf8_trim(cells, delimited.PADDING), '^"(.*)"$', r"\1")
 
 
 def _ragged(file: Delimited, error: Exception) -> InputError:
@@ -296,36 +291,3 @@ def _memory_batches(
     if len(lengths := {len(cells) for cells in batch.values()}) > 1:
         raise InputError(f"{name}: the columns differ in length: {sorted(lengths)}.")
     yield batch
-
-
-class _Collector:
-    """Joins a column as its blocks arrive, so that Arrow can reuse their memory for the next."""
-
-    def __init__(self) -> None:
-        self.values, self.length = np.zeros(0), 0
-        self.dictionaries: list[tuple[slice, pa.Array]] = []
-
-    def append(self, cells: pa.Array, expected_blocks: int) -> None:
-        rows = slice(self.length, self.length + len(cells))
-        if isinstance(cells, pa.DictionaryArray):
-            self.dictionaries.append((rows, cells.dictionary))
-            cells = cells.indices
-        piece = np.from_dlpack(cells)
-        if rows.stop > len(self.values):  # room that is never written costs no memory
-            roomier = np.empty(2 * max(rows.stop, len(piece) * expected_blocks), piece.dtype)
-            roomier[: self.length] = self.values[: self.length]
-            self.values = roomier
-        self.values[rows], self.length = piece, rows.stop
-
-    def numbers(self) -> np.ndarray:
-        return self.values[: self.length]
-
-    def text(self) -> Text:
-        if not self.length:
-            return Text(np.zeros(0, np.int32), [])
-        values = pa.concat_arrays([dictionary for _, dictionary in self.dictionaries])
-        distinct = _trimmed(values).dictionary_encode()
-        recoding, codes = np.from_dlpack(distinct.indices), self.numbers()
-        for rows, dictionary in self.dictionaries:
-            codes[rows], recoding = recoding.take(codes[rows]), recoding[len(dictionary) :]
-        return Text(codes, distinct.dictionary.to_pylist())

@@ -8,7 +8,7 @@ import numpy as np
 
 from oidet.ragged import Ragged, offsets_of
 from oidet.scoring.matching import Matches
-from oidet.scoring.result import average_precision, ranked, rows_by_class
+from oidet.scoring.result import average_precision, ranking, rows_by_class
 from oidet.threads import prefetched
 
 BLOCK = 64
@@ -62,7 +62,7 @@ def weighted_aps(
     def prepare(label: int) -> tuple[np.ndarray, np.ndarray, csr_array]:
         """The images of the boxes and of the hits; and a matrix that sums the weights of the
         predictions from one hit to the next."""
-        rows = ranked(matches, by_class.of(label))
+        rows = by_class.of(label)[ranking(matches.score[by_class.of(label)])]
         hits, images = np.flatnonzero(matches.hit[rows]), matches.image[rows]
         parts = (np.ones(len(rows), np.int32), images, np.append(0, hits + 1))
         return boxes.of(label), images[hits], csr_array(parts, (len(hits), width))

@@ -7,7 +7,7 @@ highest-scoring claimant.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,8 +42,10 @@ class Matches(NamedTuple):
 
 def match(truth: Annotations, detections: Detections, protocol: Protocol) -> Matches:
     """Match `detections`, whose images and classes index those of `truth`."""
-    order = np.arange(len(detections.image), dtype=np.int32)[sorting(detections.image)]
-    pieces = [order[rows] for rows in chunks(detections.image[order], len(truth.classes))]
+    order = sorting(detections.image)
+    pieces: list[Any] = list(chunks(detections.image[order], len(truth.classes)))
+    if not isinstance(order, slice):
+        pieces = [order[rows] for rows in pieces]
     work = partial(_match_chunk, truth, detections, protocol)
     return Matches.join(list(prefetched(work, pieces) if len(pieces) > 1 else map(work, pieces)))
 
@@ -75,16 +77,16 @@ def best_overlaps(
     by_cell = np.argsort(box_cell, kind="stable")
     starts = run_starts(box_cell[by_cell])
     sizes = np.diff(starts, append=len(by_cell))
-    slots = np.zeros(max(cell.max(), box_cell.max()) + 1, np.int32)
+    slots = np.zeros(max(cell.max(), box_cell.max()) + 1, np.min_scalar_type(len(starts)))
     slots[box_cell[by_cell[starts]]] = np.arange(1, len(starts) + 1)
-    slot = slots[cell]
+    slot = slots.take(cell)
     active = np.flatnonzero(slot > 0)
-    slot = slot[active] - 1
+    slot = slot.take(active).astype(np.intp) - 1
     # Crowded cells first, so that those with a k-th box are a prefix. Narrow keys sort by radix.
     spare = (sizes.max() - sizes).astype(np.min_scalar_type(sizes.max()))
-    crowded = np.argsort(spare[slot], kind="stable")
-    active, slot = active[crowded], slot[crowded]
-    ours = np.ascontiguousarray(corners.take(active, axis=0).T)
+    crowded = np.argsort(spare.take(slot), kind="stable")
+    active, slot = active.take(crowded), slot.take(crowded)
+    ours = corners.T.take(active, axis=1)
     theirs = np.ascontiguousarray(box_corners.take(by_cell, axis=0).T, dtype=np.float64)
     first, most, at = starts[slot], np.zeros(len(active)), np.zeros(len(active), int)
     for k, n in enumerate(len(active) - np.bincount(sizes[slot]).cumsum()[:-1]):
@@ -107,25 +109,30 @@ def chunks(image: np.ndarray, classes: int) -> Iterator[slice]:
 
 
 def _match_chunk(
-    truth: Annotations, detections: Detections, protocol: Protocol, rows: np.ndarray
+    truth: Annotations, detections: Detections, protocol: Protocol, chunk: np.ndarray | slice
 ) -> Matches:
-    classes = len(truth.classes)
-    image, label = detections.image.take(rows), detections.label.take(rows)
-    starts = run_starts(image)
-    images = image[starts]
-    base = np.repeat(np.arange(len(images)) * classes, np.diff(starts, append=len(image)))
+    classes, found = len(truth.classes), detections.take(chunk)
+    starts = run_starts(found.image)
+    images = found.image[starts]
+    owner, box_label, box_rows = protocol.true_boxes(truth, images)
+    box_cell, flags = owner * classes + box_label, truth.box_flags[box_rows]
+    verified = protocol.verified_by_labels(truth, images).ravel()
+    verified[box_cell] = True
+
+    cell = np.repeat(np.arange(len(images)) * classes, np.diff(starts, append=len(found.image)))
     if protocol.expand_predictions:
-        copy_of, label = truth.classes.ancestors.expand(label)
-        rows, base = rows[copy_of], base[copy_of]
-    cell = base + label
-    keep = np.flatnonzero(protocol.verified(truth, images).ravel()[cell])
-    rows, label, cell = rows[keep], label[keep], cell[keep]
-    corners, score = detections.corners.take(rows, axis=0), detections.score.take(rows)
+        copy_of, label = truth.classes.ancestors.expand(found.label)
+        cell = cell.take(copy_of)
+    else:
+        label = found.label
+    cell += label
+    keep = np.flatnonzero(verified.take(cell))
+    rows = copy_of.take(keep) if protocol.expand_predictions else keep
+    label, cell, score = label.take(keep), cell.take(keep), found.score.take(rows)
+    corners = np.stack([side.take(rows) for side in found.corners.T]).T
     counts = has_area(corners) if protocol.drop_empty_predictions else np.ones(len(rows), bool)
     hit = np.zeros(len(rows), bool)
 
-    owner, box_label, box_rows = protocol.true_boxes(truth, images)
-    box_cell, flags = owner * classes + box_label, truth.box_flags[box_rows]
     for is_group, measure in ((False, paired_iou), (True, paired_ioa)):
         boxes = np.flatnonzero((flags & GROUP > 0) == is_group)
         box_corners = truth.box_corners.take(box_rows[boxes], axis=0)
@@ -137,7 +144,8 @@ def _match_chunk(
         claims, box = claims[~neutral], box[~neutral]
         winners = claims[_first_by_score(box, score[claims], len(flags))]
         hit[winners] = counts[winners] = True
-    matches = Matches(detections.image.take(rows), label, score, hit, rows)
+    row = rows + chunk.start if isinstance(chunk, slice) else chunk.take(rows)
+    matches = Matches(found.image.take(rows), label, score, hit, row.astype(np.int32))
     return matches.take(np.flatnonzero(counts))
 
 

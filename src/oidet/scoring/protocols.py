@@ -43,8 +43,13 @@ class Protocol:
 
     def verified(self, truth: Annotations, images: np.ndarray) -> np.ndarray:
         """(images, classes): whether predictions of that class are scored on that image."""
-        verified = np.full((len(images), len(truth.classes)), self.exhaustive)
+        verified = self.verified_by_labels(truth, images)
         verified[self.true_boxes(truth, images)[:2]] = True
+        return verified
+
+    def verified_by_labels(self, truth: Annotations, images: np.ndarray) -> np.ndarray:
+        """The part of `verified` that does not come from the boxes."""
+        verified = np.full((len(images), len(truth.classes)), self.exhaustive)
         owner, rows = gather(truth.label_offsets, images)
         label, value = truth.label_class[rows], truth.label_value[rows]
         if self.labels == "as written":

@@ -81,12 +81,12 @@ def summarise(
     by_class = rows_by_class(matches, len(classes))
 
     def score_class(label: int) -> ClassResult:
-        rows = ranked(matches, by_class.of(label))
+        rows = by_class.of(label)
         return _class_result(
             classes.ids[label],
             classes.names[label],
-            matches.score[rows],
-            matches.hit[rows],
+            matches.score.take(rows),
+            matches.hit.take(rows),
             int(boxes[label]),
             protocol.eleven_points,
         )
@@ -107,13 +107,9 @@ def rows_by_class(matches: Matches, classes: int) -> Ragged:
     return Ragged(offsets_of(matches.label, classes), np.argsort(matches.label, kind="stable"))
 
 
-def ranked(matches: Matches, rows: np.ndarray) -> np.ndarray:
-    """Ascending `rows` in order of falling score. Equal scores keep their order."""
-    falling = -matches.score[rows]
-    order = np.argsort(falling)  # several times faster than a stable sort, and enough if untied
-    if not np.diff(falling[order]).all():
-        order = np.argsort(falling, kind="stable")
-    return rows[order]
+def ranking(score: np.ndarray) -> np.ndarray:
+    """The order of falling score. Equal scores keep their order."""
+    return np.argsort(-score, kind="stable")
 
 
 def average_precision(
@@ -135,14 +131,17 @@ def _envelope(precision: np.ndarray) -> np.ndarray:
 def _class_result(
     class_id: str, name: str, score: np.ndarray, hit: np.ndarray, boxes: int, eleven_points: bool
 ) -> ClassResult:
-    at = np.flatnonzero(hit)
+    # Sorting values is many times faster than ranking them, and enough unless a hit is tied.
+    falling, hits = np.sort(-score), np.sort(-score[hit])
+    # A threshold cannot part equal scores, so it keeps every prediction tied with its own.
+    kept = np.searchsorted(falling, hits, side="right")
+    tied = (falling[kept[kept > 1] - 2] == hits[kept > 1]).any()
+    at = np.flatnonzero(hit[ranking(score)]) if tied else kept - 1
     found = np.arange(1, len(at) + 1)
     precision, recall = found / (at + 1), found / boxes
     if not len(at):
         return ClassResult(class_id, name, 0.0, boxes, 0.0, None, 0.0, 0.0, 0.0, recall, precision)
-    # A threshold cannot part equal scores, so it keeps every prediction tied with its own.
-    kept = np.searchsorted(-score, -score[at], side="right")
-    kept_hits = np.searchsorted(at, kept)
+    kept_hits = np.searchsorted(at, kept) if tied else found
     f1 = 2 * kept_hits / (kept + boxes)
     best = f1.argmax()
     return ClassResult(
@@ -151,7 +150,7 @@ def _class_result(
         ap=float(average_precision(found, precision, boxes, eleven_points)),
         boxes=boxes,
         recall=float(recall[-1]),
-        best_threshold=float(score[at[best]]),
+        best_threshold=float(-hits[best]),
         best_f1=float(f1[best]),
         best_precision=float(kept_hits[best] / kept[best]),
         best_recall=float(kept_hits[best] / boxes),

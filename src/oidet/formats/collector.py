@@ -1,0 +1,58 @@
+"""Joining a table's columns as its blocks arrive, so that Arrow can reuse their memory."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from oidet.formats.delimited import trimmed
+
+
+class Text(NamedTuple):
+    """A text column: row i holds `values[codes[i]]`. Values are in order of first appearance."""
+
+    codes: np.ndarray
+    values: list[str]
+
+    def first_row(self, code: int) -> int:
+        return int(np.argmax(self.codes == code))
+
+    def rows(self) -> list[str]:
+        return [self.values[code] for code in self.codes]
+
+
+class Collector:
+    """One text column, or `width` columns of numbers that become the rows of one array."""
+
+    def __init__(self, width: int, expected_blocks: int) -> None:
+        self.values, self.length, self.blocks = np.zeros((width, 0)), 0, expected_blocks
+        self.dictionaries: list[tuple[slice, pa.Array]] = []
+
+    def append(self, columns: Sequence[pa.Array]) -> None:
+        rows = slice(self.length, self.length + len(columns[0]))
+        if isinstance(columns[0], pa.DictionaryArray):
+            self.dictionaries.append((rows, columns[0].dictionary))
+            columns = [columns[0].indices]
+        pieces = [np.from_dlpack(cells) for cells in columns]
+        if rows.stop > self.values.shape[1]:  # room that is never written costs no memory
+            room = 2 * max(rows.stop, len(pieces[0]) * self.blocks)
+            roomier = np.empty((len(pieces), room), pieces[0].dtype)
+            roomier[:, : self.length] = self.numbers()
+            self.values = roomier
+        for column, piece in zip(self.values, pieces, strict=True):
+            column[rows] = piece
+        self.length = rows.stop
+
+    def numbers(self) -> np.ndarray:
+        return self.values[:, : self.length]
+
+    def text(self) -> Text:
+        if not self.length:
+            return Text(np.zeros(0, np.int32), [])
+        values = pa.concat_arrays([dictionary for _, dictionary in self.dictionaries])
+        distinct = trimmed(values).dictionary_encode()
+        recoding, codes = np.from_dlpack(distinct.indices), self.numbers()[0]
+        for rows, dictionary in self.dictionaries:
+            codes[rows], recoding = recoding.take(codes[rows]), recoding[len(dictionary) :]
+        return Text(codes, distinct.dictionary.to_pylist())
