@@ -13,6 +13,11 @@ from typing import Any, NamedTuple
 from oidet.threads import CORES
 
 OIDET = [sys.executable, "-m", "oidet"]
+PYARROW_READS = [
+    sys.executable,
+    "-c",
+    "import sys, pyarrow.csv; [pyarrow.csv.read_csv(path) for path in sys.argv[1:]]",
+]
 
 
 class Cost(NamedTuple):

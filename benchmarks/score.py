@@ -5,7 +5,7 @@ import tempfile
 from argparse import ArgumentParser
 from pathlib import Path
 
-from measuring import OIDET, measure, median_costs, save
+from measuring import OIDET, PYARROW_READS, measure, median_costs, save
 
 from oidet.reports.console import print_table
 
@@ -41,10 +41,12 @@ def main() -> None:
         data = args.data or scratch / "one"
         peer = [sys.executable, HERE / "hotcoco_peer.py", data, scratch / "for-hotcoco.csv"]
         measure([*peer, "--prepare"])
+        tables = [data / f"{table}.csv" for table in ("boxes", "labels", "predictions")]
         commands = {
             "hotcoco": peer,
             "oidet, official": oidet_score(data),
             "oidet, mmdet": oidet_score(data, "--protocol=mmdet"),
+            "pyarrow, only reading": [*PYARROW_READS, *tables],
             "oidet, one crowded image": crowded(scratch),
         }
         costs = median_costs(commands, args.repeats)
@@ -64,7 +66,7 @@ def main() -> None:
         ]
         for name, c in costs.items()
     ]
-    for row in rows[3:]:  # other work than hotcoco's
+    for row in rows[4:]:  # other work than hotcoco's
         row[-1] = ""
     print_table(["", "Seconds", "Peak GB", "Speed against hotcoco"], rows)
     print(*(costs[name].output.splitlines()[-1] for name in list(commands)[:3]), sep="\n")

@@ -8,15 +8,13 @@ from argparse import SUPPRESS, ArgumentParser
 from pathlib import Path
 
 import numpy as np
-from measuring import OIDET, measure, save
+from measuring import OIDET, PYARROW_READS, measure, save
 
 from oidet.data.dataset import Dataset
 from oidet.data.layouts import google_files
 from oidet.data.store import Stored
 from oidet.reports.console import print_table
 from oidet.sampling import Batching, Sampler, epoch_order
-
-READ = "import sys, pyarrow.csv; [pyarrow.csv.read_csv(path) for path in sys.argv[1:]]"
 
 
 def dataset_in(scratch: Path) -> Dataset:
@@ -91,9 +89,7 @@ def main() -> None:
             files, ("boxes.csv", "labels.csv", "classes.csv", "hierarchy.json"), strict=True
         ):
             link.symlink_to(data / file)
-        peer = min(
-            measure([sys.executable, "-c", READ, files.boxes, files.labels]) for _ in range(3)
-        )
+        peer = min(measure([*PYARROW_READS, files.boxes, files.labels]) for _ in range(3))
         parse = measure([sys.executable, __file__, "--child", "parse", scratch])
         settings = [f"dataset.root={scratch / 'root'}", f"dataset.cache={scratch / 'other'}"]
         check = measure(
