@@ -1,15 +1,19 @@
-"""Score a workload with hotcoco. It refuses predictions on images without boxes, so it gets a
-file without them, which `--prepare` writes outside the timed run."""
+"""Score a workload with hotcoco. It refuses predictions for images or classes without boxes, so
+it gets a file without them, which `--prepare` writes outside the timed run."""
 
+import csv
 import sys
 from pathlib import Path
+
+KEYS = ("ImageID", "LabelName")  # the first two columns of the predictions
 
 
 def prepare(data: Path, predictions: Path) -> None:
     with (data / "boxes.csv").open() as boxes:
-        known = {line.partition(",")[0] for line in boxes}
+        known = {row[column] for row in csv.DictReader(boxes) for column in KEYS}
     with (data / "predictions.csv").open() as source, predictions.open("w") as target:
-        target.writelines(line for line in source if line.partition(",")[0] in known)
+        target.write(next(source))
+        target.writelines(line for line in source if known.issuperset(line.split(",")[:2]))
 
 
 def score(data: Path, predictions: Path) -> None:
