@@ -5,6 +5,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+from scipy.sparse import csr_array
 
 from oidet.boxes import paired_iou
 from oidet.detectors.inputs import MEAN
@@ -104,28 +105,29 @@ def resized_window(
 ) -> np.ndarray:
     """The window at `origin` (x, y) of the coloured picture, with the mean all around it, resized
     to a square as `cv2.resize` would."""
-    taps, maps = [], []
-    for axis, length in enumerate(picture.shape[1::-1]):
-        at = ((np.arange(side) + 0.5) * (extent[axis] / side) - 0.5).clip(0, extent[axis] - 1)
-        low = at.astype(int)
-        pair = np.stack([low, np.minimum(low + 1, extent[axis] - 1)]) + origin[axis]
-        inside = (pair >= 0) & (pair < length)
-        needed = np.flatnonzero(np.bincount(pair[inside]))
-        taps.append(needed)
-        maps.append((np.where(inside, np.searchsorted(needed, pair), len(needed)), at - low))
-    # A last row and column are gathered too, to be overwritten with what lies outside.
-    x, y = (np.append(needed, 0) for needed in taps)
-    pixels = colour(picture.take(y, axis=0).take(x, axis=1)).astype(np.float32, copy=False)
+    (x, across), (y, down) = (
+        _bilinear(origin[axis], extent[axis], length, side)
+        for axis, length in enumerate(picture.shape[1::-1])
+    )
+    # NumPy gathers pixels of four bytes three times as fast as pixels of three.
+    words = cv2.cvtColor(picture.take(y, axis=0), cv2.COLOR_RGB2RGBA).view(np.uint32)
+    pixels = colour(cv2.cvtColor(words.take(x, axis=1).view(np.uint8), cv2.COLOR_RGBA2RGB))
+    pixels = pixels.astype(np.float32, copy=False)
     pixels[-1], pixels[:, -1] = MEAN, MEAN
-    (columns, across), (rows, down) = maps
-    pixels = _blend(pixels[rows[0]], pixels[rows[1]], down[:, None, None])
-    left, right = (pixels.take(tap, axis=1).reshape(side, -1) for tap in columns)
-    return _blend(left, right, across.repeat(3)).reshape(side, side, 3)
+    for weights in (down, across):
+        pixels = cv2.transpose((weights @ pixels.reshape(len(pixels), -1)).reshape(side, -1, 3))
+    return pixels
 
 
-def _blend(start: np.ndarray, end: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """In place, in `end`."""
-    end -= start
-    end *= share.astype(np.float32)
-    end += start
-    return end
+def _bilinear(origin: int, extent: int, length: int, side: int) -> tuple[np.ndarray, csr_array]:
+    """Along one axis: the picture's lines that resizing reads, and their weights in each output
+    line. One more line comes last, to be overwritten with what lies outside the picture."""
+    at = ((np.arange(side) + 0.5) * (extent / side) - 0.5).clip(0, extent - 1)
+    low = at.astype(int)
+    pair = np.stack([low, np.minimum(low + 1, extent - 1)], axis=1).ravel() + origin
+    inside = (pair >= 0) & (pair < length)
+    needed = np.flatnonzero(np.bincount(pair[inside]))
+    lines = np.where(inside, np.searchsorted(needed, pair), len(needed))
+    shares = np.stack([1 - (at - low), at - low], axis=1, dtype=np.float32).ravel()
+    weights = csr_array((shares, lines, 2 * np.arange(side + 1)), (side, len(needed) + 1))
+    return np.append(needed, 0), weights

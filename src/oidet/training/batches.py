@@ -149,7 +149,7 @@ def loader(batches: Dataset[Any], workers: int, *, pin: bool = False) -> DataLoa
         collate_fn=_unchanged,
         num_workers=workers,
         pin_memory=pin,
-        worker_init_fn=_outlive_signals,
+        worker_init_fn=_start_worker,
     )
 
 
@@ -157,7 +157,14 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _outlive_signals(_worker: int) -> None:
+def _start_worker(_worker: int) -> None:
+    # Freeing one large block makes glibc keep freed memory up to that size (see mallopt(3)).
+    # Otherwise every photo's arrays go back to the kernel, and the next photo faults them in again.
+    np.empty(30 << 20, np.uint8)
+    _outlive_signals()
+
+
+def _outlive_signals() -> None:
     """A scheduler signals every process of a job. A worker that died of it would take its rank
     down before the checkpoint is written, so workers obey their parent alone."""
     if not hasattr(signal, "sigwaitinfo"):
