@@ -14,7 +14,8 @@ from oidet.cli.main import main
 from oidet.training.module import DetectionModule
 
 FAULT, _, STEP = os.environ.get("SPY_FAULT", "").partition("@")
-training_step, save = DetectionModule.training_step, torch.save
+training_step, validation_step = DetectionModule.training_step, DetectionModule.validation_step
+save = torch.save
 
 
 def watched_step(self, batch):
@@ -31,6 +32,12 @@ def watched_step(self, batch):
     return {name: loss * factor for name, loss in training_step(self, batch).items()}
 
 
+def watched_validation(self, batch):
+    if FAULT == "VALIDATING" and str(self.global_step) == STEP:
+        signal.raise_signal(signal.SIGUSR1)
+    return validation_step(self, batch)
+
+
 def watched_save(content, path):
     save(content, path)
     if FAULT == "SAVING" and str(content["global_step"]) == STEP:
@@ -40,4 +47,5 @@ def watched_save(content, path):
 
 if __name__ == "__main__":
     DetectionModule.training_step, torch.save = watched_step, watched_save
+    DetectionModule.validation_step = watched_validation
     main()

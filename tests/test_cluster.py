@@ -122,10 +122,17 @@ def slurm(task, port, **more):
     )
 
 
-def test_slurm_tasks_requeue_on_the_signal_and_then_finish(small, alone, tmp_path):
+@pytest.fixture
+def requeued(tmp_path, monkeypatch):
+    """The file in which a stand-in for scontrol notes its arguments."""
     (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" >> requeued\n')
     (tmp_path / "scontrol").chmod(0o755)
-    shared = {"OIDET_CACHE": "cache", "SPY_LOG": "seen", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    return tmp_path / "requeued"
+
+
+def test_slurm_tasks_requeue_on_the_signal_and_then_finish(small, alone, requeued):
+    shared = {"OIDET_CACHE": "cache", "SPY_LOG": "seen"}
     outputs = []
     for fault, code in (("SIGUSR1@4", 128 + signal.SIGUSR1), ("", 0)):
         port, command = free_port(), [*SPY, "train", *settings(small, "run", *PLAIN)]
@@ -133,9 +140,31 @@ def test_slurm_tasks_requeue_on_the_signal_and_then_finish(small, alone, tmp_pat
             start(command, **slurm(task, port, SPY_FAULT=fault * task, **shared)) for task in (0, 1)
         ]
         outputs += [finish(task, code) for task in tasks]
-    assert "at step 5" in outputs[0] and Path("requeued").read_text() == "requeue 77\n"
+    assert "at step 5" in outputs[0] and requeued.read_text() == "requeue 77\n"
     assert steps_seen("seen") == steps_seen(alone / "seen")
     assert metrics("run")["step"] == 10
+
+
+def test_one_job_of_an_array_requeues_itself_during_validation(small, requeued):
+    array = {"SLURM_ARRAY_JOB_ID": 70, "SLURM_ARRAY_TASK_ID": 3}
+    job = slurm(0, free_port(), SLURM_NTASKS=1, SLURM_NTASKS_PER_NODE=1, **array)
+    command = [*SPY, "train", *settings(small, "run", *RUN, "trainer.max_steps=2")]
+    finish(start(command, SPY_FAULT="VALIDATING@2", **job), 128 + signal.SIGUSR1)
+    assert requeued.read_text() == "requeue 70_3\n" and not Path("run/metrics.json").exists()
+    finish(start(command, **job))
+    assert metrics("run")["step"] == 2
+
+
+def test_ranks_that_would_resume_from_different_steps_are_refused(small):
+    train(small, "disk0", *RUN, "trainer.max_steps=1")
+    port = free_port()
+    tasks = [
+        start([*OIDET, "train", *settings(small, f"disk{task}", *RUN)], **slurm(task, port))
+        for task in (0, 1)
+    ]
+    outputs = [finish(task, 1) for task in tasks]
+    assert "must be shared" in outputs[0] and "Traceback" not in "".join(outputs)
+    assert checkpoint("disk0")["global_step"] == 1
 
 
 def test_tasks_and_devices_must_match(small, refusal, monkeypatch):
