@@ -88,7 +88,8 @@ class Detections(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Annotations:
-    """One split. Images are sorted by id; an image's rows keep the order of their file."""
+    """The images, boxes and image-level labels of one split, as columns. Images are sorted by id,
+    and an image's boxes keep the order of their file."""
 
     classes: Classes
     ids: np.ndarray
@@ -156,8 +157,9 @@ class Annotations:
         classes: Sequence[str] | None = None,
         sizes: Mapping[str, tuple[float, float]] | None = None,
     ) -> "Annotations":
-        """From each photo's file name to its objects, which may be none. An object is a class
-        name and `(xmin, ymin, xmax, ymax)` as fractions of the photo's width and height.
+        """Build a split from a mapping of each photo's file name to its objects, which may be none.
+        An object is a pair of a class name and `(xmin, ymin, xmax, ymax)`, as fractions of the
+        photo's width and height.
 
         Without `classes`, the classes are the names that occur. `sizes` has the width and height
         that the annotations state for each photo, to be compared with the photo's own. An object

@@ -35,10 +35,12 @@ class Run:
 
     @property
     def mAP(self) -> float | None:
+        """The validation mAP as a fraction, or None if the run was not scored."""
         return self.metrics.get("mAP")
 
     @property
     def checkpoint(self) -> Path:
+        """The checkpoint with the last weights, which are the ones that were scored."""
         return self.path / "checkpoints" / "last.ckpt"
 
     def __repr__(self) -> str:
@@ -46,11 +48,15 @@ class Run:
 
 
 def train(*settings: str, config_dir: str | PathLike[str] | None = None, **parts: Any) -> Run:
-    """Do what `oidet train` does with these settings, such as "sampler=group".
+    """Train a detector and score it, as `oidet train` does, and return the finished run.
 
-    A part given by keyword replaces its setting: `model`, `backbone`, `loss`, `sampler`, `dataset`,
-    `augmentation`, `optimizer`, `parameter_groups`, `schedule`, `callbacks` or `logger`. Give the
-    object, or its class to have it built with the settings and the dataset's classes.
+    Each setting is written as on the command line, such as `"sampler=group"`. `config_dir` is a
+    folder with config files of your own.
+
+    A part given by keyword replaces its setting. The keywords are `model`, `backbone`, `loss`,
+    `sampler`, `dataset`, `augmentation`, `optimizer`, `parameter_groups`, `schedule`, `callbacks`
+    and `logger`. Give a finished object, or give its class to have it built with the settings and
+    the dataset's classes.
     """
     composed = _compose(settings, config_dir, parts, (*PARTS, "callbacks", "logger"))
     if JOB_CONFIG in os.environ:
@@ -65,8 +71,11 @@ def train(*settings: str, config_dir: str | PathLike[str] | None = None, **parts
 def build(
     *settings: str, config_dir: str | PathLike[str] | None = None, **parts: Any
 ) -> tuple[DetectionModule, DetectionData]:
-    """The module, with its initial weights, and the data that `train` would use, for a Trainer of
-    your own. The arguments are those of `train`, less what belongs to the Trainer."""
+    """Build the module and the data that `train` would use, for a Lightning Trainer of your own.
+
+    The module has its initial weights. The arguments are those of `train`, except for the ones that
+    belong to the Trainer, such as `callbacks`, `logger` and `trainer.*`.
+    """
     composed = _compose(settings, config_dir, parts, PARTS)
     assembly = Assembly(composed)
     groups = ("trainer", "callbacks", "logger", "run_dir", "checkpoint_minutes", "resume_lr_scale")

@@ -33,10 +33,11 @@ VAL_FRACTION = 0.2
 
 @dataclass(frozen=True)
 class Dataset:
-    """A dataset on disk. `format` is a `Layout`, or the name of one of ours such as "voc".
+    """A dataset on disk, in the folder `root`.
 
-    With "auto" the folder is recognised. `layout`, `train_split` and `val_split` are then those
-    that were found.
+    `format` is a `Layout`, or the name of one of ours such as "voc". With "auto" the format and the
+    splits are recognised from the folder. The other arguments mean what the `dataset.*` settings of
+    the same names mean.
     """
 
     format: Layout | str

@@ -28,8 +28,12 @@ TEST_TIME = ("score_threshold", "soft_nms", "flip")
 
 
 class Detector(nn.Module):
-    """`soft_nms` lowers the scores of overlapping detections instead of removing them, and `flip`
-    averages the detections with those of the mirrored photo."""
+    """A network together with its classes. It takes photos and gives detections.
+
+    Detections that score below `score_threshold` are dropped. `soft_nms` lowers the scores of
+    overlapping detections instead of removing them, and `flip` averages the detections with those
+    of the mirrored photo.
+    """
 
     def __init__(
         self,

@@ -18,7 +18,9 @@ MAX_SIDE = 8192
 
 @dataclass(frozen=True)
 class InputSize:
-    """Photos are scaled to fit both sides. Without `long_side` they are stretched to a square."""
+    """The size at which a network sees photos. Each is scaled, keeping its shape, to the largest
+    size that exceeds neither `short_side` nor `long_side`. Without `long_side` it is stretched to a
+    square."""
 
     short_side: int
     long_side: int | None = None
@@ -44,6 +46,8 @@ class InputSize:
 
 
 class Images(NamedTuple):
+    """A batch of B photos, as a network gets it."""
+
     pixels: Tensor
     """(B, H, W, 3) RGB from 0 to 255, padded on the right and at the bottom."""
     sizes: Tensor
@@ -51,6 +55,8 @@ class Images(NamedTuple):
 
 
 class Targets(NamedTuple):
+    """The true boxes of a batch of B photos, padded to G boxes for each photo."""
+
     boxes: Tensor
     """(B, G, 4) corners in pixels. G is at least 1."""
     labels: Tensor

@@ -21,6 +21,8 @@ CURVE_RECALLS = np.arange(101) / 100
 
 @dataclass(frozen=True, eq=False)
 class ClassResult:
+    """One class's figures. `ap` is its average precision, and `boxes` counts its true boxes."""
+
     id: str
     name: str
     ap: float
@@ -48,6 +50,9 @@ class ClassResult:
 
 @dataclass(frozen=True, eq=False)
 class Result:
+    """The outcome of scoring: the mAP, the rules that it was scored by, and each class's
+    figures."""
+
     protocol: str
     iou: float
     expand_predictions: bool
@@ -70,6 +75,7 @@ class Result:
         return {"format": FORMAT, **figures, "classes": classes}
 
     def to_frame(self) -> "pd.DataFrame":
+        """A pandas DataFrame with one row for each class."""
         import pandas as pd
 
         return pd.DataFrame([{"protocol": self.protocol, **c.figures()} for c in self.classes])

@@ -28,13 +28,15 @@ log = logging.getLogger(__name__)
 
 
 class DetectionData(pl.LightningDataModule):
-    """A dataset's two splits, for a `DetectionModule` under any Trainer.
+    """A Lightning data module with a dataset's training and validation splits.
 
-    One of Lightning's training batches is one optimiser step: a list of this device's
-    micro-batches. So the Trainer counts in steps, whatever the number of devices.
+    `global_batch` is the number of images in one optimiser step over all devices, and `micro_batch`
+    the number in one forward pass. Each batch that Lightning sees is a list of this device's
+    micro-batches for one step, so the Trainer counts steps on any number of devices.
 
-    `limit_val_batches` counts batches over all devices. With `photos_only`, the validation split
-    is every photo of its folder, and needs no annotations.
+    `limit_val_batches` counts batches over all devices. With `photos_only`, the validation split is
+    every photo of its folder, and needs no annotations. The other arguments mean what the settings
+    of the same names mean.
     """
 
     pipeline: Pipeline | None = None

@@ -32,12 +32,14 @@ _UNKNOWN, _WITH_TARGET = -1, -2
 
 
 class OpenImagesMAP(Metric):
-    """Hierarchical, group-of mAP over the images seen, against `oidet.read_truth(...)` or against
-    the targets that `update` is given.
+    """A torchmetrics Metric for mAP under any of oidet's protocols.
 
-    `compute()` gives the mAP and `result()` every class's figures. An image of `truth` that is seen
-    twice, as when a sampler pads the ranks' shares, counts once. The protocol is by default
-    `official`, or `voc` without `truth`.
+    The true boxes come from `truth`, which `oidet.read_truth` gives, or from the targets that
+    `update` gets. The default protocol is `official` with a truth, and `voc` without.
+
+    `compute()` gives the mAP over the images seen so far, and `result()` adds every class's
+    figures. An image of `truth` that is seen twice, as when a sampler pads the ranks' shares,
+    counts once.
     """
 
     is_differentiable = False

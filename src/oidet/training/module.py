@@ -37,11 +37,15 @@ ADAMW = partial(torch.optim.AdamW, lr=1e-3)
 
 
 class DetectionModule(pl.LightningModule):
-    """Trains and validates a detector on a `DetectionData`, under any Trainer.
+    """A Lightning module that trains and validates a detector on a `DetectionData`.
 
-    `optimizer` is called with the weights that train, or with what `parameter_groups` makes of the
-    network. `schedule` spans `epochs` passes over the data but at least `min_steps` steps. A
-    Trainer that runs for longer stretches it, and one that stops sooner cuts it off.
+    `optimizer` is called with the trainable weights, or with the groups that `parameter_groups`
+    makes from the network. `schedule` gives a factor on the learning rate at each step. It spans
+    `epochs` passes over the data, but at least `min_steps` steps. A Trainer that runs for longer
+    stretches the schedule, and one that stops sooner cuts it off.
+
+    `clip_norm` limits the gradient's norm. `ema` is the decay of a running average of the weights,
+    which is then what is scored and saved.
     """
 
     outcome: Outcome | None = None

@@ -11,6 +11,8 @@ from oidet.detectors.inputs import Targets, stack_rows
 
 
 class Objects(NamedTuple):
+    """The N true boxes of one photo, as an augmentation gets and returns them."""
+
     boxes: np.ndarray
     """(N, 4) `xmin, ymin, xmax, ymax` in pixels."""
     labels: np.ndarray

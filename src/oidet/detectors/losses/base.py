@@ -15,7 +15,8 @@ LOSSES = "oidet.detectors.losses"
 
 
 class Assigned(NamedTuple):
-    """What each of N anchors or proposals should learn."""
+    """What each of N rows of logits should learn. A row stands for one anchor or proposal, that is,
+    for one candidate box that the network has matched to an object or to the background."""
 
     labels: Tensor
     """(N,): 0 for the background, and c + 1 for class c."""
@@ -29,7 +30,9 @@ class Assigned(NamedTuple):
 
     @classmethod
     def of(cls, box: Tensor, targets: Targets, rows: Tensor | None = None) -> "Assigned":
-        """From a (B, A) assignment: all of it, or the `rows` that index B × A."""
+        """Build it from `box`, which has for each of B images and A anchors the index of the
+        anchor's box in the targets, or -1 for the background. `rows` keeps only some of the B ×
+        A."""
         rows = torch.arange(box.numel(), device=box.device) if rows is None else rows
         image, box = rows // box.shape[1], box.flatten()[rows]
         labels = (targets.labels[image, box.clamp(min=0)] + 1) * (box >= 0)
@@ -48,10 +51,12 @@ class Level(NamedTuple):
 
 
 class ClassLoss(Part, nn.Module, ABC):
-    """How a network learns and scores classes.
+    """The base class of a classification loss. It decides how a network learns classes, and how its
+    logits become scores. A subclass writes `forward` and `scores`.
 
-    Its constructor may take `classes`, their number, and `counts`, each one's training boxes.
-    Logits have `extra_columns` columns, then one for each class.
+    If the constructor has a parameter `classes`, it gets the number of classes. If it has `counts`,
+    it gets the number of training boxes of each class. A row of logits has `extra_columns` leading
+    columns, and then one column for each class.
     """
 
     extra_columns = 1

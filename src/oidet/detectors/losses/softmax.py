@@ -7,6 +7,8 @@ from oidet.detectors.losses.base import Assigned, ClassLoss
 
 
 class Softmax(ClassLoss):
+    """Cross-entropy over the background and the classes. Subclass it to keep its `scores`."""
+
     name = "softmax"
 
     def forward(self, logits: Tensor, assigned: Assigned) -> Tensor:

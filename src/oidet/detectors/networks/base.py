@@ -14,8 +14,12 @@ NETWORKS = "oidet.detectors.networks"
 
 
 class Network(Part, nn.Module, ABC):
-    """A detection architecture. Its constructor takes `classes`, their number. It may also take
-    `backbone`, `loss` (None unless one was chosen), and any setting under `model`."""
+    """The base class of a detection architecture. A subclass sets `input_size`, and writes `losses`
+    and `candidates`.
+
+    The constructor gets the number of classes as `classes`. It may also take `backbone`, `loss`,
+    which is None unless one was chosen, and any setting under `model`.
+    """
 
     input_size: InputSize
     nms_iou: float | None = 0.5
