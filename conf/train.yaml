@@ -25,7 +25,7 @@ max_unreadable: 100 # distinct training photos that may be skipped
 published: null
 
 # Each takes a _target_; null is the recipe's.
-augmentation: null # also flip, ssd, none, or a list
+augmentation: null # also flip, multi_scale, jitter, ssd, none, or a list
 optimizer: null
 parameter_groups: null
 schedule: null

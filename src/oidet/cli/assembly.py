@@ -10,7 +10,7 @@ from typing import Any
 
 from oidet.classes import Classes
 from oidet.cli.dataset_settings import dataset_of
-from oidet.cli.factories import built
+from oidet.cli.factories import built, parameters
 from oidet.cli.settings import Settings
 from oidet.detectors.backbones.base import BACKBONES, Backbone
 from oidet.detectors.detector import TEST_TIME, Detector
@@ -126,7 +126,7 @@ class Assembly:
                 return self._function("augmentation")
             chosen = settings["augmentation"]
             chosen = settings["recipe.augmentation"] if chosen is None else chosen
-        steps = list(map(_listed, chosen)) if isinstance(chosen, list | tuple) else [chosen]
+        steps = list(map(_listed, chosen if isinstance(chosen, list | tuple) else [chosen]))
         for name in filter(lambda step: isinstance(step, str), steps):
             require_choice("augmentation", name, ["none", *own_parts(TRANSFORMS)])
         own = {
@@ -177,7 +177,17 @@ class Assembly:
 
 
 def _listed(step: Any) -> Any:
-    """One entry of a list of augmentations."""
+    """One entry of a list of augmentations. One of ours may be its `name` with its arguments."""
+    if isinstance(step, dict) and TARGET not in step:
+        arguments, own = dict(step), own_parts(TRANSFORMS)
+        require_choice("An augmentation's name", name := arguments.pop("name", None), own)
+        takes = parameters(own[name])[0]
+        if unknown := [key for key in arguments if key not in takes]:
+            raise InputError(
+                f"The augmentation {name} has no argument {unknown[0]}; it takes "
+                f"{', '.join(takes) or 'none'}."
+            )
+        return own[name](**arguments)
     is_function = isinstance(step, dict) and isroutine(locate(str(step.get(TARGET))))
     return built(step | {PARTIAL: True} if is_function else step() if isclass(step) else step)
 

@@ -87,7 +87,8 @@ class Pipeline:
         picture = photo if resizes(self.transforms) else self.input_size.resize(photo)
         objects = objects_of(self.split, image, picture.shape[1::-1], self.group_of)
         for transform in self.transforms:
-            picture, objects = transform(picture, objects, rng)
+            size = {"size": self.input_size} if getattr(transform, "needs_size", False) else {}
+            picture, objects = transform(picture, objects, rng, **size)
         return picture, objects
 
 

@@ -15,6 +15,7 @@ class Transform(Protocol):
 
     The picture is (H, W, 3) RGB from 0 to 255, already at the network's size. If the first
     transform has the attribute `resizes = True`, it gets the photo at its own size instead.
+    One with `needs_size = True` is also given the network's `InputSize`, as `size`.
     Afterwards boxes are clipped to the picture, and those without area are dropped and counted.
     """
 
