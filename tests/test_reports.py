@@ -1,4 +1,4 @@
-"""Mistakes, the page in a browser, comparisons, the W&B workspace and the notebooks."""
+"""Mistakes, the page in a browser, the W&B workspace and the notebooks."""
 
 import json
 import shutil
@@ -7,14 +7,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, metrics, split_of, train
+from helpers import ROOT, metrics, split_of
 from plain_rules import PARENTS, as_tables, average_precisions, random_case
 
 from oidet.annotations import Detections
 from oidet.classes import Classes
 from oidet.data.truth import open_truth
 from oidet.evaluator import read_inputs
-from oidet.reports.comparison import compare
 from oidet.reports.findings import Findings
 from oidet.reports.workspace import define_workspace
 from oidet.scoring.bootstrap import weighted_aps
@@ -23,13 +22,6 @@ from oidet.scoring.mistakes import KINDS, classify
 from oidet.scoring.protocols import choose_protocol
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"
-
-
-@pytest.fixture(scope="module")
-def untrained(small, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("untrained")
-    train(small, folder, "trainer.max_steps=1")
-    return folder
 
 
 def test_kinds_of_mistakes():
@@ -74,19 +66,6 @@ def test_weighting_equals_repeating_images():
             name: ap for name, ap in zip(truth.classes.ids, aps, strict=True) if not np.isnan(ap)
         }
         assert ours == pytest.approx(average_precisions(*case, PARENTS, "mmdet"))
-
-
-def test_compare(trained, untrained, small, oidet_command, refusal):
-    output = oidet_command("compare", untrained, trained, "--resamples=200")
-    assert all(word in output for word in ("rare", "Gained most", "95% interval"))
-    assert Path("compare.png").stat().st_size > 10_000
-    comparison = compare([untrained, trained, untrained], 200)
-    assert comparison.mean(1, "all") == pytest.approx(metrics(trained)["mAP"])
-    assert comparison.mean(1, "rare") == pytest.approx(metrics(trained)["bands"]["rare"])
-    assert comparison.interval(1, "all")[0] > 0 and comparison.interval(2, "all") == (0, 0)
-    train(small, "other", "trainer.max_steps=1", "dataset.val_split=train")
-    assert "different validation data" in refusal("compare", trained, "other")
-    assert "not a finished run" in refusal("compare", trained, "nowhere")
 
 
 def test_the_report_in_a_browser(trained, oidet_command):

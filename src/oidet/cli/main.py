@@ -27,7 +27,7 @@ COMMANDS = {
     "download": ("datasets", "fetch Open Images, or a subset"),
     "check": ("datasets", "index a dataset and report what is wrong (Hydra settings)"),
     "pack": ("datasets", "put photos into tar shards (Hydra settings)"),
-    "compare": ("results", "set runs side by side"),
+    "compare": ("results", "set runs, or the arms of a sweep, against a baseline"),
     "workspace": ("results", "build the W&B workspace that compares samplers"),
 }
 

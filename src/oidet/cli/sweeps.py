@@ -1,22 +1,24 @@
 """Sweeps: a folder for the sweep, a run directory in it for each job, and a closing table."""
 
+import logging
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import mean, stdev
-from typing import Any
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
+from oidet.cli.arms import JOBS, pool, started_jobs
 from oidet.errors import InputError
 from oidet.jobs.identity import Config, digest, sweep_folder
+from oidet.reports.comparison import Row, compare, print_rows, write_rows
 from oidet.reports.console import percent, print_table
+from oidet.reports.summary import shown_bands
 from oidet.runs import RunDirectory
-from oidet.scoring.frequency import BANDS
+
+log = logging.getLogger(__name__)
 
 
 def parse(arguments: Sequence[str]) -> list[Override]:
@@ -67,43 +69,36 @@ def place_job(config: Config, task_overrides: Sequence[str]) -> None:
 
 def record_job(config: Config) -> None:
     """Add the job to its sweep's `jobs.txt`; a launcher may run it on another machine."""
-    with (Path(config["sweep"]["folder"]) / "jobs.txt").open("a") as file:
+    with (Path(config["sweep"]["folder"]) / JOBS).open("a") as file:
         file.write(yaml.safe_dump([[str(config["run_dir"]), config["sweep"]["values"]]]))
 
 
 def print_sweep(folder: Path) -> None:
-    """A row for each job; and where seeds were swept, their mean and standard deviation."""
-    listing = folder / "jobs.txt"
-    jobs = dict(yaml.safe_load(listing.read_text()) if listing.exists() else [])
-    figures: dict[str, list[Any]] = {}
-    for path in jobs:
-        run = RunDirectory(Path(path))
-        if run.finished and "mAP" in (metrics := run.metrics()):
-            figures[path] = [metrics["mAP"], *map(metrics["bands"].get, BANDS)]
-            protocol = metrics["protocol"]
-    if not figures:
+    """A row for each job, then for each arm with its seeds pooled. The latter go to a CSV too."""
+    jobs = {RunDirectory(Path(path)): values for path, values in started_jobs(folder).items()}
+    scored = {run: m for run in jobs if run.finished and (m := run.metrics()).get("classes")}
+    if not scored:
         return
+    figures = {run: {"mAP": m["mAP"], **shown_bands(m)} for run, m in scored.items()}
     keys = list(next(iter(jobs.values())))
-    rows = [
-        [*map(values.get, keys), Path(path).name, *map(percent, figures.get(path, [None]))]
-        for path, values in jobs.items()
+    columns = list(dict.fromkeys(column for row in figures.values() for column in row))
+    table = [
+        [*map(values.get, keys), run.path.name]
+        + [percent(figures.get(run, {}).get(column)) for column in columns]
+        for run, values in jobs.items()
     ]
-    header = [f"mAP ({protocol})", *BANDS]
-    print_table([*keys, "run", *header], rows, f"Jobs in {folder}", left=len(keys) + 1)
-    if "seed" in keys:
-        others, groups = [key for key in keys if key != "seed"], defaultdict(list)
-        for path, values in figures.items():
-            groups[tuple(map(jobs[path].get, others))].append(values)
-        rows = [
-            [*key, len(runs), *map(_spread, zip(*runs, strict=True))]
-            for key, runs in groups.items()
-        ]
-        print_table(
-            [*others, "seeds", *header], rows, "Mean ± standard deviation", left=len(others)
-        )
-
-
-def _spread(values: Sequence[Any]) -> str:
-    if None in values or len(values) < 2:
-        return percent(values[0])
-    return f"{percent(mean(values))} ± {percent(stdev(values))}"
+    print_table([*keys, "run", *columns], table, f"Jobs in {folder}", left=len(keys) + 1)
+    arms = pool([run.path for run in scored])
+    rows = [Row.alone(arm) for arm in arms]
+    # Resampling can take minutes, which a sweep that was told to stop does not have.
+    if len(arms) > 1 and len(scored) == len(jobs):
+        try:
+            rows = compare(arms).rows
+        except InputError as error:
+            log.info("The arms get no intervals. %s", error)
+    print_rows(rows)
+    write_rows(folder / "results.csv", rows)
+    log.info(
+        "The table is in %s. `oidet compare %s --baseline ARM` sets the arms against any one.",
+        *(folder / "results.csv", folder),
+    )

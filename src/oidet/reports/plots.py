@@ -38,28 +38,44 @@ def long_tail(names: Sequence[str], images: np.ndarray, shown: Mapping[str, np.n
 
 
 def side_by_side(comparison: Comparison) -> Figure:
-    figure = Figure((12, 4.6), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    runs, groups = len(comparison.names), list(comparison.groups)
-    for run, name in enumerate(comparison.names):
-        places = np.arange(len(groups)) + (run - (runs - 1) / 2) * 0.8 / runs
-        means = [100 * comparison.mean(run, group) for group in groups]
-        bars = left.bar(places, means, 0.8 / runs, label=_literal(name, 60))
-        left.bar_label(bars, fmt="%.1f", fontsize=8)
-        if run:
-            change = 100 * (comparison.aps[run] - comparison.aps[0])
-            right.scatter(np.maximum(comparison.boxes, 1), change, 14, f"C{run}", alpha=0.7)
-    left.set_xticks(range(len(groups)), groups)
-    left.set(title=f"mAP under the {comparison.protocol} protocol", ylabel="mAP", ylim=(0, 105))
-    figure.legend(loc="outside lower center", ncols=min(runs, 3), frameon=False)
-    right.axhline(0, color="C0", linewidth=1)
-    right.set(
-        title=f"Each class against {_literal(comparison.names[0], 40)}",
-        xlabel=f"Boxes in {comparison.frequencies_from}",
-        ylabel="Change in AP, in points",
-        xscale="log",
+    """A panel for each group of classes, with each arm's seeds, their mean, and its change. With
+    two arms, one more panel shows the change of every class."""
+    rows, groups = comparison.rows, list(comparison.rows[0].scores)
+    height, pair = 1.1 + 0.42 * len(rows), len(rows) == 2
+    figure = Figure((12, height + 3.2 * pair), layout="constrained")
+    grid = figure.add_gridspec(1 + pair, len(groups), height_ratios=[height, 3.2][: 1 + pair])
+    for column, group in enumerate(groups):
+        axes, baseline = figure.add_subplot(grid[0, column]), 100 * rows[0].scores[group].mean()
+        axes.axvline(baseline, color="0.4", linewidth=1, linestyle="--")
+        for place, row in enumerate(rows):
+            scores, found = 100 * row.scores[group], row.changes.get(group)
+            clear = found and found.low * found.high > 0
+            colour = "0.35" if not found or not clear else "C0" if found.value > 0 else "C3"
+            if found:
+                ends = baseline + 100 * np.array([found.low, found.high])
+                axes.plot(ends, [place, place], color=colour, linewidth=6, alpha=0.3)
+            axes.plot(scores, np.full(len(scores), place), "|", color=colour)
+            axes.plot(scores.mean(), place, "o", color=colour)
+            label = axes.text(scores.mean(), place - 0.22, f"{scores.mean():.1f}", ha="center")
+            label.set(size=8, bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5})
+        names = [_literal(row.arm.name, 44) * (not column) for row in rows]
+        axes.set_yticks(range(len(rows)), names)
+        axes.set(title=f"{group.capitalize()} classes", ylim=(len(rows) - 0.5, -0.7))
+        axes.set_xlabel(f"mAP ({comparison.protocol})")
+        axes.margins(x=0.1)
+        _tidy(axes)
+    figure.suptitle(
+        "Dots are means and ticks are seeds. A bar is the 95% interval of the change from the "
+        "dashed baseline, and is coloured if it is clear of it.",
+        size=9,
+        color="0.35",
     )
-    for axes in (left, right):
+    if pair:
+        axes, gain = figure.add_subplot(grid[1, :]), comparison.aps[1] - comparison.aps[0]
+        axes.scatter(np.maximum(comparison.boxes, 1), 100 * gain, 16, alpha=0.7)
+        axes.axhline(0, color="0.4", linewidth=1, linestyle="--")
+        axes.set(title="Each class", ylabel="Change in AP, in points", xscale="log")
+        axes.set_xlabel(f"Boxes in {comparison.frequencies_from}")
         _tidy(axes)
     return figure
 

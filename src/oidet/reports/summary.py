@@ -8,6 +8,7 @@ from typing import Any
 from oidet.atomic import replacing
 from oidet.progress import console
 from oidet.reports.console import percent, print_table
+from oidet.scoring.frequency import Frequencies
 
 SHOWN = 5
 
@@ -24,6 +25,14 @@ def headline(metrics: dict[str, Any]) -> str:
     )
 
 
+def shown_bands(metrics: dict[str, Any]) -> dict[str, float]:
+    """The mAP of rare, common and frequent classes, if the data has such classes."""
+    if not metrics.get("bands"):
+        return {}
+    ids = [entry["id"] for entry in metrics["classes"]]
+    return metrics["bands"] if Frequencies.recorded(metrics).distinct_bands(ids) else {}
+
+
 def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None:
     """`metrics` is the content of a `metrics.json`."""
     if "mAP" not in metrics:
@@ -38,7 +47,7 @@ def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None
         title += " (recall and F1 at IoU 0.5)"
     print_table(["Class", "AP", "Boxes", "Recall", "Best F1", "at score", "P", "R"], rows, title)
     lines = []
-    if bands := metrics.get("bands"):
+    if bands := shown_bands(metrics):
         lines.append(f"By {metrics['frequencies_from']} frequency: {_pairs(bands)}")
     if protocols := metrics.get("protocols"):
         lines.append(f"By protocol: {_pairs(protocols)}")
