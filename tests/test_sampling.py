@@ -6,12 +6,14 @@ import pytest
 from oidet.errors import InputError
 from oidet.parts import own_parts
 from oidet.ragged import Ragged
+from oidet.sampling.base import ByClass
 from oidet.sampling.order import Batching, epoch_order
 
 SAMPLERS = own_parts("oidet.sampling")
 MEMBERS = [list(range(50)), [2, 8, *range(50, 58)], [], [58, 59]]
 IMAGES = np.arange(60)
-BY_CLASS = Ragged(np.cumsum([0, *map(len, MEMBERS)]), np.concatenate(MEMBERS).astype(np.int32))
+BY_CLASS = ByClass(np.cumsum([0, *map(len, MEMBERS)]), np.concatenate(MEMBERS).astype(np.int32))
+BY_CLASS.boxes = np.array([50, 548, 0, 2])
 BALANCED = np.array([sum(1 / len(m) for m in MEMBERS if i in m) for i in IMAGES])
 
 
@@ -43,6 +45,11 @@ def order(sampler="class_aware", batching=None, **options):
         (
             named("repeat_factor", threshold=0.5),
             np.array([4 if i in MEMBERS[3] else 2 if i in MEMBERS[1] else 1 for i in IMAGES]),
+        ),
+        # The shares are sqrt(50 / 60 × 50 / 600) = 0.26, 0.39 and 0.0105.
+        (
+            named("instance_repeat_factor", threshold=0.3),
+            np.array([6 if i in MEMBERS[3] else 2 if i in MEMBERS[0] else 1 for i in IMAGES]),
         ),
     ],
 )

@@ -26,7 +26,7 @@ from oidet.problem import LEFT_OUT, Problem, summaries
 from oidet.reports import plots
 from oidet.reports.console import print_table
 from oidet.reports.summary import write_csv
-from oidet.sampling.base import Sampler
+from oidet.sampling.base import ByClass, Sampler
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ def exposure(
     split: Annotations, images: np.ndarray, samplers: Sequence[Sampler]
 ) -> dict[str, np.ndarray]:
     """For each sampler and class, the expected share of drawn images that have a box of it."""
-    by_class, shares = split.class_images, {}
+    by_class, shares = ByClass.in_split(split), {}
     for sampler in samplers:
         draws = np.zeros(len(split))
         draws[images] = sampler.expected_draws(images, by_class)

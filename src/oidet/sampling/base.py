@@ -4,10 +4,23 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from oidet.annotations import Annotations
 from oidet.parts import Part
 from oidet.ragged import Ragged
 
 SAMPLERS = "oidet.sampling"
+
+
+class ByClass(Ragged):
+    """For each class, the images that have a box of it, and in `boxes` how many boxes it has."""
+
+    boxes: np.ndarray
+
+    @classmethod
+    def in_split(cls, split: Annotations) -> "ByClass":
+        by_class = cls(*split.class_images)
+        by_class.boxes = np.bincount(split.box_class, minlength=len(split.classes))
+        return by_class
 
 
 class Sampler(Part, ABC):
@@ -15,16 +28,17 @@ class Sampler(Part, ABC):
 
     `images` holds the indices of all training images. `by_class.of(c)` holds those that have a
     box of class c, and `by_class.lengths` their number for each class, which may be 0.
+    `by_class.boxes` counts each class's boxes.
     """
 
     @abstractmethod
-    def draw(self, images: np.ndarray, by_class: Ragged, rng: np.random.Generator) -> np.ndarray:
+    def draw(self, images: np.ndarray, by_class: ByClass, rng: np.random.Generator) -> np.ndarray:
         """One epoch's images, in order. Every epoch must have the same length."""
 
-    def epoch_length(self, images: np.ndarray, by_class: Ragged) -> int:
+    def epoch_length(self, images: np.ndarray, by_class: ByClass) -> int:
         return len(self.draw(images, by_class, np.random.default_rng(0)))
 
-    def expected_draws(self, images: np.ndarray, by_class: Ragged) -> np.ndarray:
+    def expected_draws(self, images: np.ndarray, by_class: ByClass) -> np.ndarray:
         """How often an epoch shows each of `images`, on average. This default counts one epoch."""
         drawn = self.draw(images, by_class, np.random.default_rng(0))
         return np.bincount(drawn, minlength=images.max() + 1)[images].astype(float)

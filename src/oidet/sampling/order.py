@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oidet.errors import InputError, require_count
-from oidet.ragged import Ragged
-from oidet.sampling.base import Sampler
+from oidet.sampling.base import ByClass, Sampler
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ def epoch_order(
     sampler: Sampler,
     batching: Batching,
     images: np.ndarray,
-    by_class: Ragged,
+    by_class: ByClass,
     *,
     seed: int,
     epoch: int,

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oidet.errors import require_number
-from oidet.ragged import Ragged
-from oidet.sampling.base import Sampler
+from oidet.sampling.base import ByClass, Sampler
 
 
 @dataclass(frozen=True)
@@ -19,9 +18,12 @@ class RepeatFactor(Sampler):
     def __post_init__(self) -> None:
         require_number("sampler.threshold", self.threshold, 0, 1)
 
-    def draw(self, images: np.ndarray, by_class: Ragged, rng: np.random.Generator) -> np.ndarray:
+    def shares(self, images: np.ndarray, by_class: ByClass) -> np.ndarray:
+        return np.maximum(by_class.lengths, 1) / len(images)
+
+    def draw(self, images: np.ndarray, by_class: ByClass, rng: np.random.Generator) -> np.ndarray:
         sizes = by_class.lengths
-        factors = np.ceil(np.sqrt(self.threshold / (np.maximum(sizes, 1) / len(images))))
+        factors = np.ceil(np.sqrt(self.threshold / self.shares(images, by_class)))
         repeats = np.ones(images.max() + 1, np.int64)
         np.maximum.at(repeats, by_class.items, np.repeat(factors.astype(np.int64), sizes))
         return rng.permutation(np.repeat(images, repeats[images]))

@@ -17,7 +17,7 @@ from oidet.data.store import Stored
 from oidet.detectors.detector import Detector
 from oidet.errors import InputError, require_choice, require_count, require_number
 from oidet.parts import label, named
-from oidet.sampling.base import SAMPLERS, Sampler
+from oidet.sampling.base import SAMPLERS, ByClass, Sampler
 from oidet.sampling.order import Batching, epoch_order
 from oidet.training.batches import Pipeline, TrainingBatches, ValidationBatches
 from oidet.training.loaders import Loader
@@ -148,7 +148,7 @@ class DetectionData(pl.LightningDataModule):
         step = trainer.global_step
         epoch, done = divmod(step, self.epoch_steps)
         seed_globals(seed_for(self.seed, epoch))
-        data = (self.train_images, self.train_split.class_images)
+        data = (self.train_images, self.by_class)
         order = epoch_order(
             self.sampler, self.batching, *data, seed=self.seed, epoch=epoch, aspects=self.aspects
         )
@@ -173,13 +173,14 @@ class DetectionData(pl.LightningDataModule):
         if split.empty_boxes and not self.pipeline:
             log.warning("Boxes without area, dropped from training: %d.", split.empty_boxes)
         self.train_images = self.dataset.training_images(split)
+        self.by_class = ByClass.in_split(split)
         pipeline = self._pipeline(split, detector, training=True)
         pipeline.photos.require_some(split, self.train_images)
         shapes_vary = pipeline.input_size.long_side is not None
         shapes_matter = shapes_vary and 1 < batching.micro_batch < batching.global_batch
         self.aspects = pipeline.photos.aspects(split) if shapes_matter else None
         seed_globals(seed_for(self.seed, 0))
-        length = self.sampler.epoch_length(self.train_images, split.class_images)
+        length = self.sampler.epoch_length(self.train_images, self.by_class)
         require_count(f"The epoch length of {label(self.sampler)}", length)
         self.epoch_steps = batching.steps(length)
         self.pass_steps = batching.steps(len(self.train_images))

@@ -1,0 +1,3 @@
+# @package _global_
+defaults:
+  - override /sampler: instance_repeat_factor
