@@ -100,15 +100,15 @@ def test_every_option_changes_the_result(base, changes, small):
         ("sampler=group +sampler._target_=mine.sampler.RareTwice", "sampler.name=group has no"),
         ("+sampler._target_=mine.absent.Sampler", "cannot be imported"),
         ("+sampler._target_=mine.callback.CentreGradients", "must be a Sampler"),
-        ("--config-dir conf loss=seesaw", "loss is 'seesaw'; choose one of"),
-        ("--config-dir conf loss=padded", "Nothing reads the setting loss.p."),
+        ("--config-dir conf loss=hinge", "loss is 'hinge'; choose one of"),
+        ("--config-dir conf loss=padded", "Nothing reads the setting loss.pad."),
         ("--config-dir conf experiment=typo", "Did you mean recipe.lr?"),
     ],
 )
 def test_a_setting_that_nothing_reads_is_refused_before_any_work(options, message, mine, refusal):
     for file, text in (
-        ("loss/seesaw", "name: seesaw"),
-        ("loss/padded", "{name: standard, p: 0.8}"),
+        ("loss/hinge", "name: hinge"),
+        ("loss/padded", "{name: standard, pad: 0.8}"),
         ("experiment/typo", "# @package _global_\nlr: 0.1"),
     ):
         Path("conf", file).parent.mkdir(parents=True, exist_ok=True)

@@ -181,6 +181,8 @@ class DetectionModule(pl.LightningModule):
             # Early on the decay is lower, so that the average soon forgets the initial weights.
             update = get_ema_multi_avg_fn(min(self.ema, (1 + step) / (10 + step)))
             update(_floats(self.average), _floats(self.detector), step)
+            for kept, live in zip(*map(_statistics, (self.average, self.detector)), strict=True):
+                kept.copy_(live)
         rate = float(self.trainer.optimizers[0].param_groups[0]["lr"])
         means = self.means.add(losses, self.data.batching.global_batch)
         self._log(step + 1, means | {"train/lr": rate})
@@ -282,6 +284,11 @@ class DetectionModule(pl.LightningModule):
             tensor = torch.tensor(value, dtype=exact, device=device)
             shown = name in ("train/loss", "val/mAP")
             self.log(name, tensor, prog_bar=shown, batch_size=1, **options)
+
+
+def _statistics(detector: Detector) -> list[Tensor]:
+    """The class losses' state. It sums over the whole run, so an average would only lag."""
+    return [buffer for loss in detector.class_losses for buffer in loss.buffers()]
 
 
 def _floats(detector: Detector) -> list[Tensor]:

@@ -24,6 +24,10 @@ class Focal(ClassLoss):
         require_number("loss.gamma", gamma, 0)
         self.alpha, self.gamma = alpha, gamma
 
+    @property
+    def exponent(self) -> float | Tensor:
+        return self.gamma
+
     def forward(self, logits: Tensor, assigned: Assigned) -> Tensor:
         labels = torch.arange(1, logits.shape[1] + 1, device=logits.device)
         return self._each(logits, assigned.labels[:, None] == labels).sum(dim=1)
@@ -43,11 +47,12 @@ class Focal(ClassLoss):
     def _split(
         self, levels: Sequence[Level], targets: Targets, negatives: Tensor | None
     ) -> tuple[Tensor, Tensor, Assigned]:
-        """The background's summed loss, over the columns in the (B, columns) mask `negatives`;
+        """The background's summed loss, with the (B, columns) weights `negatives`;
         then the logits and assignment of the few anchors that have a box."""
+        gamma = self.exponent
         sums, logits = zip(
             *(
-                background_loss(x.logits, x.box == BACKGROUND, negatives, x.foreground, self.gamma)
+                background_loss(x.logits, x.box == BACKGROUND, negatives, x.foreground, gamma)
                 for x in levels
             ),
             strict=True,

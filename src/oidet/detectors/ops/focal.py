@@ -11,14 +11,35 @@ from oidet.detectors.ops.assignment import chunk_elements
 
 
 def background_loss(
-    logits: Tensor, background: Tensor, classes: Tensor | None, foreground: Tensor, gamma: float
+    logits: Tensor,
+    background: Tensor,
+    classes: Tensor | None,
+    foreground: Tensor,
+    gamma: float | Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The summed loss of the `background` anchors, and the logits of the `foreground` ones.
 
-    `logits` is (B, A, K), `background` a (B, A) mask, `classes` a (B, K) mask or None for all,
+    `logits` is (B, A, K), `background` a (B, A) mask, `classes` (B, K) weights or None for 1,
     and `foreground` indexes B × A. Taking its rows here lets both gradients share one buffer.
+    `gamma` is one exponent, or one for each class.
     """
     return _Background.apply(logits, background, classes, foreground, gamma)
+
+
+@torch.no_grad()
+def background_slopes(logits: Tensor, background: Tensor, gamma: Tensor) -> Tensor:
+    """For each class, the gradient of the unweighted loss, summed over the background anchors."""
+    sums = [
+        slope(logits[:, rows].float(), gamma).mul_(background[:, rows, None]).sum(dim=(0, 1))
+        for rows in _chunks(logits)
+    ]
+    return torch.stack(sums).sum(dim=0)
+
+
+def slope(logits: Tensor, gamma: float | Tensor) -> Tensor:
+    """The derivative of a negative's loss."""
+    p = logits.sigmoid()
+    return F.softplus(logits).mul_(gamma).lerp_(p.new_ones(()), p).mul_(p.pow_(gamma))
 
 
 class _Background(torch.autograd.Function):
@@ -31,7 +52,7 @@ class _Background(torch.autograd.Function):
         background: Tensor,
         classes: Tensor | None,
         foreground: Tensor,
-        gamma: float,
+        gamma: float | Tensor,
     ) -> tuple[Tensor, Tensor]:
         ctx.gamma = gamma
         ctx.save_for_backward(logits, background, classes, foreground)
@@ -50,12 +71,10 @@ class _Background(torch.autograd.Function):
         weight = (background * gradients[0])[..., None]
         gradient = torch.empty_like(logits, memory_format=torch.contiguous_format)
         for rows in _chunks(logits):
-            x = logits[:, rows].float()
-            p = x.sigmoid()
-            slope = F.softplus(x).mul_(ctx.gamma).lerp_(p.new_ones(()), p).mul_(p.pow_(ctx.gamma))
+            slopes = slope(logits[:, rows].float(), ctx.gamma)
             if classes is not None:
-                slope.mul_(classes[:, None])
-            torch.mul(slope, weight[:, rows], out=gradient[:, rows])
+                slopes.mul_(classes[:, None])
+            torch.mul(slopes, weight[:, rows], out=gradient[:, rows])
         gradient.flatten(0, 1).index_add_(0, foreground, gradients[1].to(gradient.dtype))
         return gradient, None, None, None, None
 

@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - override /sampler: class_aware
+  - override /loss: seesaw

@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /model: retinanet
+  - override /sampler: group
+  - override /loss: efl

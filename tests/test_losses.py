@@ -1,0 +1,113 @@
+"""The long-tail losses against their authors' numbers, and their statistics within a run."""
+
+import json
+
+import pytest
+import torch
+from helpers import checkpoint, train
+
+from oidet.detectors.inputs import Targets
+from oidet.detectors.losses.base import Assigned, ClassLoss, Level
+from oidet.detectors.losses.efl import EqualizedFocal
+from oidet.detectors.losses.eqlv2 import EQLv2
+from oidet.detectors.losses.seesaw import Seesaw
+
+LOSSES = (EQLv2, Seesaw, EqualizedFocal)
+
+
+def answers(reference, name):
+    return json.loads((reference / "long-tail" / f"{name}.json").read_text())
+
+
+def assert_close(ours, theirs):
+    torch.testing.assert_close(ours, torch.as_tensor(theirs).float(), rtol=1e-5, atol=1e-5)
+
+
+def rows(labels, used=None):
+    used = torch.ones_like(labels, dtype=torch.bool) if used is None else used
+    return Assigned(labels, used, 0 * labels, 0 * labels, None)
+
+
+def end_step(loss):
+    loss.update(loss.counted)
+    loss.counted = None
+
+
+@pytest.mark.parametrize(
+    ("kind", "columns"),
+    [(EQLv2, [5, *range(5)]), (Seesaw, [6, 5, *range(5)]), (EqualizedFocal, [*range(5)])],
+)
+def test_a_loss_gives_its_authors_numbers(kind, columns, reference):
+    loss = kind(5)
+    for step in answers(reference, kind.name)["steps"]:
+        logits, labels = torch.tensor(step["logits"]).requires_grad_(), torch.tensor(step["labels"])
+        assigned = rows((labels + 1) % 6, labels >= 0)
+        each = loss(logits[:, columns], assigned) * assigned.used
+        total = each.sum() / step.get("normaliser", len(labels))
+        total.backward()
+        end_step(loss)
+        assert_close(total, step["loss"])
+        assert_close(logits.grad, step["grad"])
+        assert_close(loss.scores(logits[:, columns]), step["scores"])
+        if kind is Seesaw:
+            assert_close(loss.seen, step["state"]["n"][:5])
+        else:
+            assert_close(loss.gradients, [step["state"]["P"], step["state"]["Q"]])
+            assert_close(loss.ratio, step["state"]["g"])
+
+
+def test_seesaws_layer_gives_its_authors_numbers(reference):
+    case = {k: torch.tensor(v) for k, v in answers(reference, "seesaw")["normed_linear"].items()}
+    layer = Seesaw(5).layer(6, 7)
+    layer.load_state_dict({key: case[key] for key in ("weight", "bias")})
+    assert_close(layer(case["features"]), case["logits"])
+
+
+@pytest.mark.parametrize("kind", LOSSES)
+def test_a_class_without_positives_is_spared_and_unused_rows_count_for_nothing(kind):
+    torch.manual_seed(0)
+    loss, other = kind(3), kind(3)
+    logits = torch.randn(40, 3 + kind.extra_columns, requires_grad=True)
+    labels = torch.arange(40) % 3  # the last class never occurs
+
+    def push_on_the_last_class():
+        even = torch.zeros_like(logits[:1], requires_grad=True)
+        return torch.autograd.grad(loss.eval()(even, rows(labels[1:2])).sum(), even)[0][0, -1]
+
+    def step(loss, count, used=None):
+        loss(logits[:count], rows(labels[:count], used))
+        end_step(loss)
+
+    before = push_on_the_last_class()
+    step(loss.train(), 30)
+    step(other, 40, torch.arange(40) < 30)
+    torch.testing.assert_close(loss.state_dict(), other.state_dict())
+    assert 0 < push_on_the_last_class() < before / 3
+
+
+def test_efls_shortcut_for_dense_anchors_changes_neither_loss_nor_statistics():
+    torch.manual_seed(0)
+    targets = Targets(torch.zeros(2, 3, 4), torch.tensor([[0, 1, 1], [2, 0, 0]]), None)
+    boxes = [torch.randint(-2, 3, (2, anchors)) for anchors in (30, 7)]
+    logits = [(4 * torch.randn(*box.shape, 4)).requires_grad_() for box in boxes]
+    levels = [
+        Level(x, box, (box >= 0).flatten().nonzero()[:, 0])
+        for x, box in zip(logits, boxes, strict=True)
+    ]
+    outcomes = []
+    for dense in (EqualizedFocal.dense, ClassLoss.dense):
+        loss = EqualizedFocal(4)
+        loss.ratio.copy_(torch.tensor([1, 0.7, 0.2, 0]))
+        total = dense(loss, levels, targets)
+        outcomes.append([total, loss.counted, *torch.autograd.grad(total, logits)])
+    torch.testing.assert_close(*outcomes, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["eqlv2", "seesaw", "efl"])
+def test_the_running_average_keeps_the_statistics_as_they_are(method, small):
+    options = ("trainer.max_steps=2", "trainer.limit_val_batches=1", "validation_loss=true")
+    train(small, "run", f"method={method}", "ema=0.9", *options)
+    state = checkpoint("run")["state_dict"]
+    live = {key: value for key, value in state.items() if key.startswith("detector.network.loss.")}
+    assert live and all(value.sum() > 0 for value in live.values())
+    assert all(state[key.replace("detector", "average")].equal(x) for key, x in live.items())
