@@ -31,6 +31,7 @@ parameter_groups: null
 schedule: null
 
 model:
+  head: null # Faster R-CNN's second stage: standard, tsd, or a _target_
   soft_nms: false
   flip: false
 

@@ -50,6 +50,17 @@ def assert_same_weights(one, two, tolerance=0):
     torch.testing.assert_close(a, b, rtol=0, atol=tolerance)
 
 
+def long_tail_answers(reference, method):
+    return json.loads((reference / "long-tail" / f"{method}.json").read_text())
+
+
+def assert_close(ours, theirs):
+    """A tensor against an author's numbers."""
+    import torch
+
+    torch.testing.assert_close(ours, torch.as_tensor(theirs).float(), rtol=1e-5, atol=1e-5)
+
+
 def start(command, **environment):
     return subprocess.Popen(
         list(map(str, command)),

@@ -1,10 +1,9 @@
 """The long-tail losses against their authors' numbers, and their statistics within a run."""
 
-import json
 
 import pytest
 import torch
-from helpers import checkpoint, train
+from helpers import assert_close, checkpoint, long_tail_answers, train
 
 from oidet.detectors.inputs import Targets
 from oidet.detectors.losses.base import Assigned, ClassLoss, Level
@@ -13,14 +12,6 @@ from oidet.detectors.losses.eqlv2 import EQLv2
 from oidet.detectors.losses.seesaw import Seesaw
 
 LOSSES = (EQLv2, Seesaw, EqualizedFocal)
-
-
-def answers(reference, name):
-    return json.loads((reference / "long-tail" / f"{name}.json").read_text())
-
-
-def assert_close(ours, theirs):
-    torch.testing.assert_close(ours, torch.as_tensor(theirs).float(), rtol=1e-5, atol=1e-5)
 
 
 def rows(labels, used=None):
@@ -39,7 +30,7 @@ def end_step(loss):
 )
 def test_a_loss_gives_its_authors_numbers(kind, columns, reference):
     loss = kind(5)
-    for step in answers(reference, kind.name)["steps"]:
+    for step in long_tail_answers(reference, kind.name)["steps"]:
         logits, labels = torch.tensor(step["logits"]).requires_grad_(), torch.tensor(step["labels"])
         assigned = rows((labels + 1) % 6, labels >= 0)
         each = loss(logits[:, columns], assigned) * assigned.used
@@ -57,7 +48,10 @@ def test_a_loss_gives_its_authors_numbers(kind, columns, reference):
 
 
 def test_seesaws_layer_gives_its_authors_numbers(reference):
-    case = {k: torch.tensor(v) for k, v in answers(reference, "seesaw")["normed_linear"].items()}
+    case = {
+        k: torch.tensor(v)
+        for k, v in long_tail_answers(reference, "seesaw")["normed_linear"].items()
+    }
     layer = Seesaw(5).layer(6, 7)
     layer.load_state_dict({key: case[key] for key in ("weight", "bias")})
     assert_close(layer(case["features"]), case["logits"])

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from oidet.detectors.backbones.base import Backbone
     from oidet.detectors.backbones.pyramid import Pyramid
     from oidet.detectors.detector import Detector
+    from oidet.detectors.heads.base import Head, Predictor
     from oidet.detectors.inputs import InputSize, Normalise
     from oidet.detectors.io.checkpoint import load
     from oidet.detectors.losses.base import Assigned, ClassLoss
@@ -42,6 +43,7 @@ _HOMES = {
     "detectors.backbones.base": ("Backbone",),
     "detectors.backbones.pyramid": ("Pyramid",),
     "detectors.detector": ("Detector",),
+    "detectors.heads.base": ("Head", "Predictor"),
     "detectors.inputs": ("InputSize", "Normalise"),
     "detectors.io.checkpoint": ("load",),
     "detectors.losses.base": ("Assigned", "ClassLoss"),

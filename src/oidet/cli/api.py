@@ -21,7 +21,7 @@ _CALLS = "OIDET_CALLS"
 _calls: list[str | None] = []
 """The run directory of each `train` call of this process so far; None if the call failed."""
 PARTS = (
-    *("model", "backbone", "loss", "sampler", "dataset", "augmentation"),
+    *("model", "backbone", "head", "loss", "sampler", "dataset", "augmentation"),
     *("optimizer", "parameter_groups", "schedule"),
 )
 
@@ -53,10 +53,10 @@ def train(*settings: str, config_dir: str | PathLike[str] | None = None, **parts
     Each setting is written as on the command line, such as `"sampler=group"`. `config_dir` is a
     folder with config files of your own.
 
-    A part given by keyword replaces its setting. The keywords are `model`, `backbone`, `loss`,
-    `sampler`, `dataset`, `augmentation`, `optimizer`, `parameter_groups`, `schedule`, `callbacks`
-    and `logger`. Give a finished object, or give its class to have it built with the settings and
-    the dataset's classes.
+    A part given by keyword replaces its setting. The keywords are `model`, `backbone`, `head`,
+    `loss`, `sampler`, `dataset`, `augmentation`, `optimizer`, `parameter_groups`, `schedule`,
+    `callbacks` and `logger`. Give a finished object, or give its class to have it built with the
+    settings and the dataset's classes.
     """
     composed = _compose(settings, config_dir, parts, (*PARTS, "callbacks", "logger"))
     if JOB_CONFIG in os.environ:
@@ -110,7 +110,9 @@ def _compose(
                 f'such as "{name}={part}".'
             )
     names = [
-        f"{'model.' * (k == 'backbone')}{k}={v}" for k, v in parts.items() if isinstance(v, str)
+        f"{'model.' * (k in ('backbone', 'head'))}{k}={v}"
+        for k, v in parts.items()
+        if isinstance(v, str)
     ]
     objects = {k: v for k, v in parts.items() if v is not None and not isinstance(v, str)}
     return Settings.compose("train", [*settings, *names], config_dir, **objects)

@@ -14,6 +14,7 @@ from oidet.cli.factories import built, parameters
 from oidet.cli.settings import Settings
 from oidet.detectors.backbones.base import BACKBONES, Backbone
 from oidet.detectors.detector import TEST_TIME, Detector
+from oidet.detectors.heads.base import HEADS, Head
 from oidet.detectors.io.checkpoint import Checkpoint, start_from
 from oidet.detectors.losses.base import LOSSES, ClassLoss
 from oidet.detectors.networks.base import NETWORKS, Network
@@ -35,7 +36,7 @@ class ModelFactory:
     def __init__(self, settings: Settings) -> None:
         self.options = settings.bind(Detector, "model", ("network", "classes")).keywords
         takes = settings.takes("model", NETWORKS)
-        self.backbone = self.loss = None
+        self.backbone = self.loss = self.head = None
         self.backbone_weights, fixes = "none", ()
         if "backbone" in takes:
             shared = settings.takes("model.backbone", BACKBONES) & {"frozen"}
@@ -46,17 +47,20 @@ class ModelFactory:
                 self.backbone_weights = str(settings["model.backbone_weights"])
         if settings.replaced("loss") or settings["loss.name"] != "standard":
             self.loss = settings.maker("loss", LOSSES, ClassLoss, {"classes": 0, "counts": ()})
-        for key in ("backbone", "loss"):
+        if "head" in takes and (settings.replaced("model.head") or settings.peek("model.head")):
+            self.head = settings.maker("model.head", HEADS, Head)
+        for key in ("backbone", "loss", "head"):
             if key not in takes and (key in settings.objects or getattr(self, key)):
                 raise InputError(f"This model takes no `{key}`, so the one given has no effect.")
         later = dict.fromkeys(["classes", "backbone", "loss"])
-        skip = (*fixes, *TEST_TIME, "backbone_weights")
+        skip = (*fixes, *TEST_TIME, "backbone_weights", "head")
         self.network = settings.maker("model", NETWORKS, Network, later, skip)
 
     def __call__(self, classes: Classes, counts: list[int]) -> Detector:
         backbone = self.backbone and self.backbone()
         loss = self.loss and self.loss(classes=len(classes), counts=counts)
-        network = self.network(classes=len(classes), backbone=backbone, loss=loss)
+        head = {"head": self.head()} if self.head else {}
+        network = self.network(classes=len(classes), backbone=backbone, loss=loss, **head)
         return Detector(network, classes, **self.options)
 
 

@@ -30,6 +30,7 @@ ADJUSTABLE = (
 They say how far a run goes and how it is scored, or where the data is, whose content counts."""
 NEWER: Config = {
     "callbacks": {},
+    "model.head": None,
     "optimizer": None,
     "parameter_groups": None,
     "schedule": None,

@@ -21,6 +21,7 @@ from oidet.atomic import replacing
 from oidet.classes import Classes
 from oidet.detectors.backbones.base import BACKBONES
 from oidet.detectors.detector import TEST_TIME, Detector
+from oidet.detectors.heads.base import HEADS
 from oidet.detectors.io.format_1 import upgraded
 from oidet.detectors.io.weights import Damaged, misfits, read_tensors
 from oidet.detectors.losses.base import LOSSES
@@ -93,7 +94,8 @@ class Checkpoint:
     def detector(self, *, trust_code: bool = False, **changes: Any) -> Detector:
         """With the test-time settings in `changes` that are not None."""
         parts.require_trust(self.about["network"], self.path, trust_code)
-        own = {k: v for x in (NETWORKS, BACKBONES, LOSSES) for k, v in parts.own_parts(x).items()}
+        packages = (NETWORKS, BACKBONES, HEADS, LOSSES)
+        own = {k: v for x in packages for k, v in parts.own_parts(x).items()}
         options = self.about["test"] | {k: v for k, v in changes.items() if v is not None}
         detector = Detector(parts.rebuild(self.about["network"], own), self.classes, **options)
         if wrong := misfits(detector.state_dict(), self.weights):

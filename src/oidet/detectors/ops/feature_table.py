@@ -15,7 +15,10 @@ class FeatureTable:
         self.rows = torch.cat(levels, dim=1).flatten(0, 1)
         """(B × cells, channels), in the order image, level, row, column."""
         layout = [starts[:-1], *zip(*(feature.shape[-2:] for feature in features), strict=True)]
-        on_device = torch.tensor(layout).to(self.rows.device, non_blocking=True)
+        if torch.jit.is_tracing():  # sizes are then tensors, which keep the graph's sizes open
+            on_device = torch.stack([torch.stack([x + 0 * self.cells for x in r]) for r in layout])
+        else:
+            on_device = torch.tensor(layout).to(self.rows.device, non_blocking=True)
         self.starts, self.heights, self.widths = on_device
 
     def patches(self, cell: Tensor) -> Tensor:

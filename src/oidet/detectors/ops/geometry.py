@@ -15,13 +15,17 @@ def encode(boxes: Tensor, anchors: Tensor, units: tuple[float, float]) -> Tensor
     return torch.cat([(centre - origin) / scale / units[0], (size / scale).log() / units[1]], -1)
 
 
-def decode(deltas: Tensor, anchors: Tensor, units: tuple[float, float], sizes: Tensor) -> Tensor:
-    """Corners, clipped to `sizes`: widths and heights that broadcast against the boxes."""
+def decode(
+    deltas: Tensor, anchors: Tensor, units: tuple[float, float], sizes: Tensor | None
+) -> Tensor:
+    """Corners, clipped to any `sizes`: widths and heights that broadcast against the boxes."""
     origin, scale = _centred(anchors)
     deltas = deltas.float()
     centre = origin + scale * (deltas[..., :2] * units[0])
     half = scale * (deltas[..., 2:] * units[1]).clamp(-MAX_LOG_SIZE, MAX_LOG_SIZE).exp() * 0.5
     corners = torch.cat([centre - half, centre + half], dim=-1)
+    if sizes is None:
+        return corners
     return torch.minimum(corners.clamp(min=0), torch.cat([sizes, sizes], dim=-1).float())
 
 

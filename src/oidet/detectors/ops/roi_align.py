@@ -82,17 +82,17 @@ class _WeightedSums(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(index, weight, bins)
         ctx.rows = len(rows)
-        return _sum_bags(rows.detach(), index, weight, bins, count)
+        return sum_bags(rows.detach(), index, weight, bins, count)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None, None]:
         index, weight, bins = ctx.saved_tensors
         index, order = index.sort(stable=True)
-        back = _sum_bags(gradients[0].contiguous(), bins[order], weight[order], index, ctx.rows)
+        back = sum_bags(gradients[0].contiguous(), bins[order], weight[order], index, ctx.rows)
         return back, None, None, None, None
 
 
-def _sum_bags(rows: Tensor, index: Tensor, weight: Tensor, bag: Tensor, bags: int) -> Tensor:
+def sum_bags(rows: Tensor, index: Tensor, weight: Tensor, bag: Tensor, bags: int) -> Tensor:
     sizes = torch.bincount(bag, minlength=bags)
     starts = sizes.cumsum(0) - sizes
     return F.embedding_bag(index, rows, starts, mode="sum", per_sample_weights=weight)

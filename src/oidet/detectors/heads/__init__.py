@@ -1,0 +1,1 @@
+"""The second stage of Faster R-CNN, one file for each kind."""

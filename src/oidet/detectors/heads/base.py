@@ -1,0 +1,129 @@
+"""The interface of a head: Faster R-CNN's second stage, which classifies and refines regions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from oidet.detectors.losses.base import Assigned, ClassLoss
+from oidet.detectors.ops import roi_align
+from oidet.detectors.ops.feature_table import FeatureTable
+from oidet.detectors.ops.geometry import SCALED, encode
+from oidet.parts import Part
+
+HEADS = "oidet.detectors.heads"
+
+
+class Regions(NamedTuple):
+    """R proposed boxes in each of B images. Elsewhere they are N = B × R rows."""
+
+    features: list[Tensor]
+    strides: list[int]
+    """Of the levels to pool from."""
+    boxes: Tensor
+    """(B, R, 4) corners in pixels."""
+    table: FeatureTable | None = None
+    """Of the features, if one has been made already."""
+
+    def pooled(self) -> Tensor:
+        """(N, channels, 7, 7), by RoIAlign."""
+        if self.boxes.is_cpu and not torch.jit.is_tracing():
+            table = self.table or FeatureTable(self.features)
+            return roi_align.pool_from_table(table, self.strides, self.boxes)
+        return roi_align.pool(self.features, self.strides, self.boxes)
+
+
+class Guess(NamedTuple):
+    logits: Tensor
+    """(N, the loss's columns)"""
+    deltas: Tensor
+    """(N, classes + 1, 4). Class c has column c + 1, but see `delta_column`."""
+    origins: Tensor
+    """(N, 4): the boxes that the deltas refine."""
+
+
+class Wanted(NamedTuple):
+    """What N regions should learn, and the loss that judges their classes."""
+
+    loss: ClassLoss
+    columns: Tensor | None
+    """The only columns of logits that the loss looks at. None is all."""
+    assigned: Assigned
+    boxes: Tensor
+    """(N, 4): an object's true box."""
+
+    @property
+    def is_object(self) -> Tensor:
+        return self.assigned.labels > 0
+
+    def class_losses(self, guess: Guess) -> Tensor:
+        logits = guess.logits
+        chosen = logits if self.columns is None else logits.index_select(1, self.columns)
+        return self.loss(chosen, self.assigned)
+
+    def own_deltas(self, guess: Guess) -> Tensor:
+        """(N, 4): those of each row's true class."""
+        column = delta_column(self.loss, self.assigned.labels)
+        return guess.deltas.take_along_dim(column[:, None, None], dim=1)[:, 0]
+
+    def box_losses(self, guess: Guess, penalty: Callable[[Tensor], Tensor] = torch.abs) -> Tensor:
+        """(N, 4). Rows without an object may have no area, which must not reach a division."""
+        is_object, unit = self.is_object[:, None], (torch.arange(4, device=self.boxes.device) > 1)
+        boxes, origins = (torch.where(is_object, x, unit) for x in (self.boxes, guess.origins))
+        return penalty(self.own_deltas(guess) - encode(boxes, origins, SCALED)) * is_object
+
+    def mean(self, losses: Tensor) -> Tensor:
+        """The sum of the rows' losses, over the number of rows that count."""
+        used = self.assigned.used
+        return (losses.view(len(used), -1) * used[:, None]).sum() / used.sum().clamp(min=1)
+
+
+class Predictor(nn.Module):
+    """A head's last two layers. Fine-tuning and classifier retraining find them by this class.
+    The logits' layer keeps a leading column even under a loss that has no use for it."""
+
+    def __init__(self, features: int, classes: int, loss: ClassLoss) -> None:
+        super().__init__()
+        self.classes, self.columns = classes, classes + loss.extra_columns
+        self.cls_score = loss.layer(features, classes + max(1, loss.extra_columns))
+        self.bbox_pred = nn.Linear(features, 4 * (classes + 1))
+
+    def start_small(self, bias: float) -> None:
+        """MMDetection's initial weights, with the loss's `bias`."""
+        for layer, std, value in ((self.cls_score, 0.01, bias), (self.bbox_pred, 0.001, 0)):
+            nn.init.normal_(layer.weight, std=std)
+            if layer.bias is not None:
+                nn.init.constant_(layer.bias, value)
+
+    def forward(self, for_classes: Tensor, for_boxes: Tensor, origins: Tensor) -> Guess:
+        logits = self.cls_score(for_classes).float()[:, -self.columns :]
+        deltas = self.bbox_pred(for_boxes).float().view(-1, self.classes + 1, 4)
+        return Guess(logits, deltas, origins.reshape(-1, 4))
+
+
+class Head(Part, nn.Module, ABC):
+    """The base class of Faster R-CNN's second stage. A subclass writes `build` and `forward`. Its
+    constructor takes only its own settings."""
+
+    @abstractmethod
+    def build(self, channels: int, hidden: int, classes: int, loss: ClassLoss) -> None:
+        """Make the layers, the last of which is an `oidet.Predictor`. Do not keep the loss."""
+
+    @abstractmethod
+    def forward(self, regions: Regions) -> Guess:
+        """What the predictor gives for `regions.pooled()`, or for features of your own."""
+
+    def losses(self, regions: Regions, wanted: Wanted) -> dict[str, Tensor]:
+        guess = self(regions)
+        return {
+            "class": wanted.mean(wanted.class_losses(guess)),
+            "box": wanted.mean(wanted.box_losses(guess)),
+        }
+
+
+def delta_column(loss: ClassLoss, labels: Tensor) -> Tensor:
+    """Under a loss that predicts ancestors a region is several classes at once, and all share the
+    deltas of column 0."""
+    return torch.zeros_like(labels) if loss.predicts_ancestors else labels

@@ -1,0 +1,118 @@
+"""Task-aware spatial disentanglement (Song, Liu and Wang, 2020).
+
+The parts of an object that tell its class are not those that tell its edges, so each task learns
+where to pool its own features. An ordinary head, the sibling, trains beside them as a rival to
+beat, and plays no part in detection.
+"""
+
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from oidet.detectors.heads.base import Guess, Head, Predictor, Regions, Wanted
+from oidet.detectors.losses.base import ClassLoss
+from oidet.detectors.ops.deformable_pool import deformable_pool
+from oidet.detectors.ops.feature_table import FeatureTable
+from oidet.detectors.ops.geometry import SCALED, decode, overlaps
+from oidet.detectors.ops.roi_align import SIZE
+from oidet.errors import require_number
+
+UNIT = 0.1
+"""An offset of 1 is this share of the region's side."""
+
+
+class TSD(Head):
+    """`margin` is by how much it should beat the sibling, in probability and in IoU."""
+
+    name = "tsd"
+
+    def __init__(self, margin: float = 0.3) -> None:
+        super().__init__()
+        require_number("model.head.margin", margin, 0, 1)
+        self.margin = margin
+
+    def build(self, channels: int, hidden: int, classes: int, loss: ClassLoss) -> None:
+        pooled, narrow = channels * SIZE**2, -(-hidden // 4)
+        self.offset_features = _layers(pooled, narrow)
+        self.class_offsets = _layers(narrow, narrow, 2 * SIZE**2)[:-1]
+        self.box_offsets = _layers(narrow, narrow, 2)[:-1]
+        self.class_head, self.box_head, self.sibling_head = (
+            _layers(pooled, hidden, hidden) for _ in range(3)
+        )
+        self.predictor, self.sibling = (Predictor(hidden, classes, loss) for _ in range(2))
+        self.sibling.start_small(loss.bias)
+        if (bias := self.predictor.cls_score.bias) is not None:
+            bias.data += loss.bias
+
+    def forward(self, regions: Regions) -> Guess:
+        regions = regions._replace(table=regions.table or FeatureTable(regions.features))
+        return self._disentangled(regions, regions.pooled().flatten(1))
+
+    def losses(self, regions: Regions, wanted: Wanted) -> dict[str, Tensor]:
+        pooled = regions.pooled().flatten(1)
+        hidden = self.sibling_head(pooled)
+        sibling = self.sibling(hidden, hidden, regions.boxes)
+        own = self._disentangled(regions, pooled)
+        return self.rivalry(own, sibling, wanted, len(regions.boxes))
+
+    def rivalry(self, own: Guess, sibling: Guess, wanted: Wanted, images: int) -> dict[str, Tensor]:
+        """Both guesses' losses, and the two margins. The probability of a region's label is taken
+        as exp(-loss), which it is under softmax, and which exists under any other loss."""
+        classes = [wanted.class_losses(guess) for guess in (own, sibling)]
+        boxes = [wanted.box_losses(guess, _smooth_l1) for guess in (own, sibling)]
+        ious = [_iou(guess, wanted) for guess in (own, sibling)]
+        # An image without an object enters each margin's mean as one zero, in place of its rows.
+        image, is_object = wanted.assigned.image, wanted.is_object
+        has_object = image.new_zeros(images).index_add(0, image, is_object.long()) > 0
+        counted = wanted.assigned.used & has_object[image]
+
+        def shortfall(ours: Tensor, theirs: Tensor, rows: Tensor) -> Tensor:
+            short = ((theirs.detach() + self.margin).clamp(max=1) - ours).relu()
+            return (short * rows).sum() / (rows.sum() + (~has_object).sum())
+
+        return {
+            "class": wanted.mean(classes[0]),
+            "box": wanted.mean(boxes[0]),
+            "sibling_class": wanted.mean(classes[1]),
+            "sibling_box": wanted.mean(boxes[1]),
+            "class_margin": shortfall((-classes[0]).exp(), (-classes[1]).exp(), counted),
+            "box_margin": shortfall(ious[0], ious[1], is_object),
+        }
+
+    def _disentangled(self, regions: Regions, pooled: Tensor) -> Guess:
+        assert regions.table
+        pool = partial(deformable_pool, regions.table, regions.strides, regions.boxes)
+        hidden = self.offset_features(pooled)
+        for_bins = self.class_offsets(hidden).float().view(-1, 2, SIZE, SIZE)
+        for_region = self.box_offsets(hidden).float()
+        return self.predictor(
+            self.class_head(pool(UNIT * for_bins).flatten(1)),
+            self.box_head(pool(UNIT * for_region[..., None, None]).flatten(1)),
+            shifted(regions.boxes.flatten(0, 1), for_region),
+        )
+
+
+def shifted(boxes: Tensor, offsets: Tensor) -> Tensor:
+    return boxes + (UNIT * offsets * (boxes[:, 2:] - boxes[:, :2])).repeat(1, 2)
+
+
+def _iou(guess: Guess, wanted: Wanted) -> Tensor:
+    refined = decode(wanted.own_deltas(guess), guess.origins, SCALED, None)
+    return overlaps(refined[:, None], wanted.boxes[:, None]).flatten()
+
+
+def _smooth_l1(error: Tensor) -> Tensor:
+    return F.smooth_l1_loss(error, torch.zeros_like(error), reduction="none")
+
+
+def _layers(*widths: int) -> nn.Sequential:
+    """Linear layers, each followed by a ReLU."""
+    layers = nn.Sequential()
+    for before, after in pairwise(widths):
+        layers.extend([linear := nn.Linear(before, after), nn.ReLU(inplace=True)])
+        nn.init.normal_(linear.weight, std=before**-0.5)
+        nn.init.zeros_(linear.bias)
+    return layers

@@ -1,0 +1,124 @@
+"""TSD's pooling, in which each of a region's 7 × 7 bins moves by an offset that is learnt.
+
+A bin is the mean of 4 × 4 bilinear samples on a grid, so it weighs the cells below it by the
+product of one vector for each axis. It is computed as that weighted sum of a table's rows, and the
+samples themselves, which are 16 times the result's size, never exist. The weights are made for a
+chunk of bins at a time, and made again on the way back.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oidet.detectors.ops.feature_table import FeatureTable
+from oidet.detectors.ops.roi_align import SIZE, levels_of, sum_bags
+
+SAMPLES = 4
+
+
+class Bins(NamedTuple):
+    """M bins, in the cells of their levels. Pairs are x and y."""
+
+    start: Tensor
+    side: Tensor
+    level_size: Tensor
+    """(M, 2) each."""
+    first_row: Tensor
+    """(M,): where the bin's image and level begin in the table."""
+
+    def taps(self) -> tuple[Tensor, Tensor]:
+        """Along each axis, the two cells of every sample and their weights, as (M, 2, 8). Samples
+        that are off the level are left out of the mean."""
+        nth, last = torch.arange(SAMPLES, device=self.start.device), self.level_size[..., None] - 1
+        at = self.start[..., None] + self.side[..., None] * (nth / SAMPLES)
+        kept = ((at >= -0.5) & (at <= last + 0.5)).to(at.dtype)
+        share = kept / kept.sum(dim=2, keepdim=True).clamp(min=1)
+        at = torch.minimum(at.clamp(min=0), last.to(at.dtype))
+        beyond = at - at.floor()
+        cells = torch.cat([at.floor(), at.ceil()], dim=2).long()
+        return cells, torch.cat([share * (1 - beyond), share * beyond], dim=2)
+
+    def terms(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Every term of the sums: its row of the table, its weight and its bin."""
+        cells, weights = self.taps()
+        corner = cells[..., :1]
+        merged = weights.new_zeros(len(cells), 2, int((cells - corner).max()) + 1)
+        x, y = merged.scatter_add(2, cells - corner, weights).unbind(dim=1)
+        bins, dy, dx = ((y != 0)[:, :, None] & (x != 0)[:, None, :]).nonzero().T
+        width, span = self.level_size[:, 0], x.shape[1]
+        first = self.first_row + corner[:, 1, 0] * width + corner[:, 0, 0]
+        y, x = (w.flatten().index_select(0, bins * span + d) for w, d in ((y, dy), (x, dx)))
+        return first[bins] + dy * width[bins] + dx, y * x, bins
+
+
+def deformable_pool(
+    table: FeatureTable, strides: list[int], boxes: Tensor, offsets: Tensor
+) -> Tensor:
+    """(B, R, 4) boxes give (B × R, channels, 7, 7). `offsets` broadcast to (B × R, 2, 7, 7), and
+    are fractions of a box's width and height. As in TSD's kernel, corners are rounded to pixels."""
+    device, per_image = boxes.device, boxes.shape[1]
+    image = torch.arange(len(boxes), device=device).repeat_interleave(per_image)
+    boxes = boxes.flatten(0, 1).nan_to_num()
+    level = levels_of(boxes, strides)
+    boxes = (boxes + 0.5).floor() / torch.tensor(strides, device=device)[level, None]
+    side = (boxes[:, 2:] - boxes[:, :2]).clamp(min=0.1)[:, None]
+    nth = torch.arange(SIZE**2, device=device)
+    place = torch.stack([nth % SIZE, nth // SIZE], dim=1) / SIZE
+    moved = place + offsets.nan_to_num().flatten(2).transpose(1, 2)
+    start = boxes[:, None, :2] - 0.5 + side * moved
+    level_size = torch.stack([table.widths, table.heights], dim=1)[level, None]
+    first_row = (image * table.cells + table.starts[level])[:, None]
+    bins = Bins(
+        *(x.expand_as(start).flatten(0, 1) for x in (start, side / SIZE, level_size)),
+        first_row.expand(-1, SIZE**2).flatten(),
+    )
+    rows = table.rows.float()
+    pooled = _line_by_line(rows, bins) if torch.jit.is_tracing() else _InChunks.apply(rows, *bins)
+    return pooled.view(-1, SIZE, SIZE, rows.shape[1]).permute(0, 3, 1, 2)
+
+
+def _line_by_line(rows: Tensor, bins: Bins) -> Tensor:
+    """The same sums in operators that ONNX has, and in a number that does not follow the data."""
+    cells, weights = bins.taps()
+    lines = bins.first_row[:, None] + cells[:, 1] * bins.level_size[:, :1]
+    pooled = rows.new_zeros(())
+    for i in range(2 * SAMPLES):
+        line = rows[lines[:, i, None] + cells[:, 0]]
+        pooled = pooled + (weights[:, :1] @ line)[:, 0] * weights[:, 1, i, None]
+    return pooled
+
+
+class _InChunks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, *bins: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, *bins)
+        pooled = rows.new_empty(len(bins[0]), rows.shape[1])
+        for part, chunk in _chunks(Bins(*bins)):
+            pooled[part] = sum_bags(rows.detach(), *chunk.terms(), len(chunk.start))
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+        rows, *bins = (x.detach() for x in ctx.saved_tensors)
+        to_rows, to_start = torch.zeros_like(rows), torch.empty_like(bins[0])
+        for part, chunk in _chunks(Bins(*bins)):
+            gradient = gradients[0][part].contiguous()
+            with torch.enable_grad():
+                chunk.start.requires_grad_()
+                index, weight, bag = chunk.terms()
+                pooled = sum_bags(rows, index, weight, bag, len(gradient))
+            to_start[part] = torch.autograd.grad(pooled, chunk.start, gradient)[0]
+            index, order = index.sort(stable=True)
+            touched, place = index.unique_consecutive(return_inverse=True)
+            sums = sum_bags(gradient, bag[order], weight[order], place, len(touched))
+            to_rows.index_add_(0, touched, sums)
+        return to_rows, to_start, None, None, None
+
+
+def _chunks(bins: Bins) -> Iterator[tuple[slice, Bins]]:
+    step = SIZE**2 * (128 if bins.start.is_cpu else 512)  # a GPU waits once for each chunk
+    for first in range(0, len(bins.start), step):
+        part = slice(first, first + step)
+        yield part, Bins(*(column[part] for column in bins))
