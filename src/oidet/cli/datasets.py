@@ -82,7 +82,8 @@ def pack_command(arguments: list[str]) -> None:
 def samplers_for(dataset: str) -> list[Sampler]:
     """Every sampler, as training on this dataset would configure it."""
     names = sorted(own_parts(SAMPLERS), key=lambda name: name != "group")
-    each = (Settings(compose("train", [f"dataset={dataset}", f"sampler={x}"])) for x in names)
+    data = [f"dataset={dataset}", "dataset.root=."]  # YOLO has no default, and none is opened
+    each = (Settings(compose("train", [*data, f"sampler={x}"])) for x in names)
     return [settings.maker("sampler", SAMPLERS, Sampler)() for settings in each]
 
 
