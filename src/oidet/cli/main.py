@@ -16,20 +16,22 @@ LEADER = "OIDET_LEADER"
 """The process id of the rank 0 that has set it."""
 
 COMMANDS = {
-    "train": ("jobs", "train a detector and score it (Hydra settings)"),
-    "plan": ("planning", "rehearse a run, and say what it will take (Hydra settings)"),
+    "train": ("jobs", "train a detector and score it"),
+    "plan": ("planning", "rehearse a run, and say what it will take"),
     "reproduce": ("reproducing", "queue the two published runs and their comparison on SLURM"),
-    "eval": ("jobs", "run a checkpoint over a split (Hydra settings)"),
+    "eval": ("jobs", "run a checkpoint over a split"),
     "score": ("score", "score a file of predictions"),
     "predict": ("predict", "detect objects in photos"),
     "import": ("models", "convert an MMDetection checkpoint"),
     "export": ("models", "write a checkpoint as ONNX"),
     "download": ("datasets", "fetch Open Images, or a subset"),
-    "check": ("datasets", "index a dataset and report what is wrong (Hydra settings)"),
-    "pack": ("datasets", "put photos into tar shards (Hydra settings)"),
+    "check": ("datasets", "index a dataset and report what is wrong"),
+    "pack": ("datasets", "put photos into tar shards"),
     "compare": ("results", "set runs, or the arms of a sweep, against a baseline"),
     "workspace": ("results", "build the W&B workspace that compares samplers"),
 }
+WITH_SETTINGS = ("train", "plan", "eval", "check", "pack")
+"""The commands that take Hydra's SETTING=VALUE. The others take flags."""
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -41,6 +43,8 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         if JOB_CONFIG in os.environ:
             import_module("oidet.cli.launching").join()
+        elif name in WITH_SETTINGS and {"-h", "--help"} & set(rest):
+            print(import_module("oidet.cli.usage").usage(name))
         elif name in COMMANDS:
             getattr(import_module(f"oidet.cli.{COMMANDS[name][0]}"), f"{name}_command")(rest)
         elif name in ("-h", "--help"):
