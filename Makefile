@@ -3,13 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-cluster lint gpu-check
+.PHONY: demo test test-cluster lint docs gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/python train.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not cluster"
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not cluster and not docs"
 
 test-cluster: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m cluster
@@ -18,6 +18,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m docs
 
 # Installs nothing, so that it runs on a node without a network.
 GPU_PYTHON := PYTHONPATH=src:$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON))

@@ -1,0 +1,68 @@
+site_name: oidet
+site_description: Object detection on Open Images and other long-tailed data
+use_directory_urls: false # so that the site also opens from the disk
+exclude_docs: |
+  *.py
+  __pycache__/
+not_in_nav: /repository/
+
+nav:
+  - Start here: index.md
+  - Your own data:
+      - Data: data.md
+      - Training and evaluating: training.md
+      - Predicting: predicting.md
+      - Reports and comparisons: analysis.md
+      - Scoring: scoring.md
+  - Research:
+      - Methods for the long tail: methods.md
+      - Trying your own idea: extending.md
+  - Open Images:
+      - Downloading: downloading.md
+      - The published runs: published.md
+      - Reproducing 54.9 against 65.0: reproducing.md
+      - Clusters: clusters.md
+  - Reference:
+      - Python API: api.md
+      - Performance: performance.md
+      - Development: development.md
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+hooks: [docs/repository.py]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            show_labels: false
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_signature_annotations: true
+            line_length: 80
+            filters: ["!^_"]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+      slugify: !!python/object/apply:pymdownx.slugs.slugify { kwds: { case: lower } } # as on GitHub
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
