@@ -99,6 +99,20 @@ class Classes:
         found = zip(map(index, self.ids, self.names), self.ids, strict=True)
         return np.array([-1 if i < 0 or taken(i, ours) else i for i, ours in found], np.int16)
 
+    def paired_with(self, other: "Classes") -> np.ndarray:
+        """Each class's index in `other`, or -1. Ids are paired first. Of the classes that are then
+        left on both sides, two are paired if they alone have their name."""
+        index = self.indices_in(other)
+        left: dict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        for i in np.flatnonzero(index < 0).tolist():
+            left[spelling(self.names[i])][0].append(i)
+        for i in np.setdiff1d(np.arange(len(other)), index).tolist():
+            left[spelling(other.names[i])][1].append(i)
+        for ours, theirs in left.values():
+            if len(ours) == len(theirs) == 1:
+                index[ours] = theirs
+        return index
+
     @cached_property
     def ancestors(self) -> Ragged:
         """For each class, itself and then all classes above it."""

@@ -3,6 +3,9 @@
 import logging
 from typing import Any
 
+import numpy as np
+
+from oidet.classes import Classes
 from oidet.data.holdout import HELD_OUT
 from oidet.detectors.detector import TEST_TIME, Detector
 from oidet.detectors.io.checkpoint import Checkpoint
@@ -48,16 +51,7 @@ def evaluate(
             "This is not the split that the run held out, so the model may have been trained on "
             "its photos. dataset.val_list=RUN_DIR/split/held_out.txt gives the run's own."
         )
-    classes = data.truth.classes
-    known = classes.indices_in(detector.classes) >= 0
-    if not known.any():
-        raise InputError(
-            f"{checkpoint.path} and dataset={dataset.name} have no class in common: "
-            f"{some(detector.classes.ids, 2)} against {some(classes.ids, 2)}. Set dataset=..."
-        )
-    if not known.all():
-        lacking = some(name for name, found in zip(classes.names, known, strict=True) if not found)
-        log.warning("The model lacks %d of the dataset's classes: %s.", (~known).sum(), lacking)
+    known = _known_classes(checkpoint, detector.classes, data)
     module = DetectionModule(detector)
     module.frequencies = checkpoint.frequencies
     trainer = job.hardware.trainer(
@@ -69,4 +63,33 @@ def evaluate(
     with job.held(trainer), job.opened(trainer):
         log.info("Detecting in %s images on %s.", f"{len(data.val_images):,}", job.hardware)
         facts = {"step": checkpoint.step, "identity": identity, "code": job.code}
-        return conclude(job, trainer, module, data, facts)
+        metrics = conclude(job, trainer, module, data, facts)
+    scored = metrics.get("classes", [])
+    if 0 < len(own := [entry["ap"] for entry in scored if entry["id"] in known]) < len(scored):
+        log.info(
+            f"The model has {len(own):,} of the {len(scored):,} classes that were scored, and the "
+            f"others count as 0. Over its own classes, the mean AP is {100 * np.mean(own):.2f}."
+        )
+    return metrics
+
+
+def _known_classes(checkpoint: Checkpoint, own: Classes, data: DetectionData) -> set[str]:
+    """The ids of the dataset's classes that the model has. Says how the two lists were paired."""
+    classes = data.truth.classes
+    index = own.paired_with(classes)
+    if not (known := {classes.ids[i] for i in index if i >= 0}):
+        raise InputError(
+            f"{checkpoint.path} and dataset={data.dataset.name} have no class in common: "
+            f"{some(own.names, 2)} against {some(classes.names, 2)}. Set dataset=..."
+        )
+    if by_name := np.flatnonzero(index != own.indices_in(classes)).tolist():
+        pairs = (f"{own.names[i]} as {classes.ids[index[i]]}" for i in by_name)
+        log.warning(
+            "These %d classes have other ids in the dataset, and are matched by name: %s.",
+            *(len(by_name), ", ".join(pairs)),
+        )
+    if lacking := [name for i, name in enumerate(classes.names) if classes.ids[i] not in known]:
+        log.warning("The model lacks %d of the dataset's classes: %s.", len(lacking), some(lacking))
+    if unused := [own.names[i] for i in np.flatnonzero(index < 0)]:
+        log.warning("The dataset lacks %d of the model's classes: %s.", len(unused), some(unused))
+    return known

@@ -51,7 +51,7 @@ class _RunMAP(OpenImagesMAP):
 class Validation:
     def __init__(self, data: DetectionData, detector: Detector) -> None:
         self.truth = truth = data.truth
-        self.to_dataset = detector.classes.indices_in(truth.classes)
+        self.to_dataset = detector.classes.paired_with(truth.classes)
         self.protocols = run_protocols(
             data.dataset.protocol, predicts_ancestors=detector.predicts_ancestors
         )
