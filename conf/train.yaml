@@ -10,6 +10,7 @@ defaults:
   - logger: local
   - optional recipe/for_model: ${recipe}_${model}
   - optional recipe/for_dataset: ${recipe}_${dataset}
+  - optional recipe/for_both: ${recipe}_${model}_${dataset}
   - method: null # a sampler with a loss, so that one sweep can list some pairs and not all
   - experiment: null
 

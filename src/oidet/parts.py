@@ -69,9 +69,20 @@ def make(factory: Callable[..., Any], **arguments: Any) -> Any:
     """Call `factory`. If that is a function, it stands for the part that it returns, since it may
     have changed the part in ways that the part's own arguments do not tell."""
     made = factory(**arguments)
-    if isinstance(made, Part):
+    if isinstance(made, Part) and type(made) is not factory:
         vars(made)["_origin"] = partial(factory, **arguments)
     return made
+
+
+def remember(part: Part, **arguments: Any) -> None:
+    """Add to the arguments that `part` is described by. A constructor does this with what it has
+    downloaded, so that a checkpoint can build the part again without the network."""
+    origin = vars(part)["_origin"]
+    takes = signature(type(part).__init__).parameters
+    is_open = any(p.kind is p.VAR_KEYWORD for p in takes.values())
+    vars(part)["_origin"] = partial(
+        origin, **{name: value for name, value in arguments.items() if is_open or name in takes}
+    )
 
 
 def describe(value: Any, depth: int = 0) -> Any:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from functools import partial
 from inspect import isclass, isroutine
-from pathlib import Path
 from typing import Any
 
 from oidet.classes import Classes
@@ -18,6 +17,7 @@ from oidet.detectors.heads.base import HEADS, Head
 from oidet.detectors.io.checkpoint import Checkpoint, start_from
 from oidet.detectors.losses.base import LOSSES, ClassLoss
 from oidet.detectors.networks.base import NETWORKS, Network
+from oidet.detectors.networks.transformers import Transformers
 from oidet.errors import InputError, require_choice, require_count, require_number
 from oidet.parts import PARTIAL, TARGET, locate, own_parts
 from oidet.sampling.base import SAMPLERS, Sampler
@@ -55,12 +55,23 @@ class ModelFactory:
         later = dict.fromkeys(["classes", "backbone", "loss"])
         skip = (*fixes, *TEST_TIME, "backbone_weights", "head")
         self.network = settings.maker("model", NETWORKS, Network, later, skip)
+        self.weights = self.architecture_from = None
+        if isclass(kind := self.network.kind) and issubclass(kind, Transformers):
+            self.weights = settings["model.weights"]
+            self.architecture_from = None if self.weights else settings["init_from"]
+            if not (self.weights or self.architecture_from):
+                raise InputError("Set model.weights, such as hf:facebook/detr-resnet-50.")
 
     def __call__(self, classes: Classes, counts: list[int]) -> Detector:
         backbone = self.backbone and self.backbone()
         loss = self.loss and self.loss(classes=len(classes), counts=counts)
-        head = {"head": self.head()} if self.head else {}
-        network = self.network(classes=len(classes), backbone=backbone, loss=loss, **head)
+        more = {"head": self.head()} if self.head else {}
+        if self.architecture_from:
+            start = Checkpoint.open(str(self.architecture_from))
+            if "architecture" not in start.about["network"]:
+                raise InputError(f"{start.path} needs model={start.model_name}.")
+            more["architecture"] = start.about["network"]["architecture"]
+        network = self.network(classes=len(classes), backbone=backbone, loss=loss, **more)
         return Detector(network, classes, **self.options)
 
 
@@ -116,7 +127,9 @@ class Assembly:
                 log.warning(
                     "init_from has the backbone too, so model.backbone_weights is not used."
                 )
-            start_from(module.detector, Checkpoint.read(Path(str(self.init_from)).expanduser()))
+            start_from(module.detector, Checkpoint.open(str(self.init_from)))
+        elif self.model.weights:
+            start_from(module.detector, Checkpoint.open(self.model.weights))
         elif self.model.backbone_weights.lower() != "none":
             module.detector.load_backbone(self.model.backbone_weights)
         if module.average:

@@ -15,12 +15,14 @@ from typing import Any
 from oidet import parts
 from oidet.cli import sweeps
 from oidet.cli.assembly import Assembly
+from oidet.cli.config import compose
 from oidet.cli.dataset_settings import dataset_of
 from oidet.cli.main import JOB_CONFIG, LEADER
 from oidet.cli.settings import Settings
 from oidet.cli.watchers import callbacks_of, loggers_of
 from oidet.detectors.detector import TEST_TIME
-from oidet.detectors.io.checkpoint import Checkpoint
+from oidet.detectors.io.checkpoint import Checkpoint, is_name
+from oidet.detectors.io.published import RELEASES
 from oidet.errors import InputError
 from oidet.jobs import lifeline
 from oidet.jobs.evaluate import evaluate
@@ -91,7 +93,7 @@ def training_job(settings: Settings) -> tuple[Job, Callable[[], Training]]:
 
 def _evaluate(settings: Settings) -> Config:
     hardware, trust = Hardware.settle(settings["trainer"]), settings.flag("trust_code")
-    checkpoint = Checkpoint.read(Path(str(settings["checkpoint"])).expanduser())
+    checkpoint = Checkpoint.open(str(settings["checkpoint"]))
     if settings.composed is not None:  # rank 0 has done this for the ranks that it starts
         _adopt_dataset(settings, checkpoint, trust)
     dataset, changes = dataset_of(settings), {key: settings[f"model.{key}"] for key in TEST_TIME}
@@ -122,8 +124,15 @@ def _adopt_dataset(settings: Settings, checkpoint: Checkpoint, trust_code: bool)
     """Unless told another, evaluate on the dataset that the checkpoint was trained on."""
     config, given = settings.values, settings.given
     dataset = config["dataset"]
+    saved, name = checkpoint.about.get("dataset", {}), str(config["checkpoint"])
+    experiment = name in RELEASES and is_name(name) and compose("train", [f"experiment={name}"])
     if "dataset" not in given and not settings.replaced("dataset"):
-        saved = checkpoint.about.get("dataset", {})
+        saved = experiment["dataset"] if experiment else saved
+        if not saved and not any(key.startswith("dataset.") for key in given):
+            raise InputError(
+                f"{name} does not say which dataset to score it on. Give one, as in dataset=auto "
+                "dataset.root=FOLDER."
+            )
         parts.require_trust(saved, checkpoint.path, trust_code)
         if any(parts.OPAQUE in key for key, _ in leaves(saved)):
             raise InputError(f"{checkpoint.path} could not save its dataset. Set dataset=...")
@@ -131,6 +140,10 @@ def _adopt_dataset(settings: Settings, checkpoint: Checkpoint, trust_code: bool)
     config["split"] = dataset["val_split"] = settings["split"] or dataset["val_split"]
     config["weights"] = checkpoint.digest()  # a checkpoint that is overwritten gets a new run_dir
     settings.read.add("weights")
+    same = ("name", "val_split", "classes")
+    if experiment and all(dataset[key] == experiment["dataset"][key] for key in same):
+        config["published"] = experiment["published"]
+        settings.read.add("published")
 
 
 def _job(

@@ -9,7 +9,7 @@ import numpy as np
 
 from oidet.annotations import Annotations, Detections
 from oidet.classes import Classes
-from oidet.cli.models import add_trust
+from oidet.cli.models import WEIGHTS_HELP, add_trust
 from oidet.cli.outputs import require_writable
 from oidet.data.opening import is_dataset, open_split
 from oidet.detectors.predicting import Predictions, predict
@@ -30,7 +30,7 @@ def predict_command(arguments: list[str]) -> None:
     photos, left_out = gather(args.photos)
     skipped = sum(map(len, left_out.values()))
     if args.out:
-        weights = [args.checkpoint, *args.checkpoint.glob("checkpoints/*")]
+        weights = [Path(args.checkpoint), *Path(args.checkpoint).glob("checkpoints/*")]
         require_writable(args.out, *weights, args.ids, *(photo.path for photo in photos))
     if args.draw:
         refuse_drawing_over(photos, args.draw)
@@ -70,7 +70,7 @@ def predict_command(arguments: list[str]) -> None:
 def _parse(arguments: list[str]) -> Namespace:
     parser = ArgumentParser("oidet predict", description="Detect objects in photos.")
     add = parser.add_argument
-    add("checkpoint", type=Path, help="a checkpoint, or a run directory")
+    add("checkpoint", help=WEIGHTS_HELP)
     add("photos", type=Path, nargs="+", metavar="PHOTO_OR_FOLDER")
     add("--out", type=Path, metavar="FILE", help="write the detections")
     add("--format", choices=("csv", "kaggle", "coco"), default="csv", help="default: csv")

@@ -33,10 +33,14 @@ def dataset_standing_for(
 
 
 def model_standing_for(values: Config, objects: Config, given: list[str]) -> str | None:
-    """The name of our network that a user's is, or inherits from."""
+    """The name of our network that a user's is, or inherits from, or that `init_from` needs."""
     target = values["model"].get(TARGET)
     own = objects.get("model") or (target and locate(str(target)))
-    return _our_name(own) if own and "model" not in given else None
+    if "model" in given:
+        return None
+    if own:
+        return _our_name(own)
+    return "transformers" if str(values["init_from"]).startswith("hf:") else None
 
 
 def _our_name(part: Any) -> str | None:

@@ -119,14 +119,17 @@ class Download:
                 "Done. To submit: oidet eval checkpoint=... %s split=%s", dataset, KAGGLE_SPLIT
             )
 
-    def _prepare_splits(self) -> dict[str, list[str]]:
-        record = self._record()
+    def classes(self) -> Classes:
+        """Fetch the class list and the hierarchy, and nothing else."""
         files = google_files(self.name, self.originals, self.splits[0])
         for path in (files.classes, files.hierarchy):
             self._fetch_annotations(path)
         tree = class_files.read_tree(files.hierarchy)
-        classes = class_files.with_hierarchy(class_files.read_classes(files.classes), tree)
-        self.selection.kept_classes(classes)  # a misspelt class should not cost gigabytes
+        return class_files.with_hierarchy(class_files.read_classes(files.classes), tree)
+
+    def _prepare_splits(self) -> dict[str, list[str]]:
+        record = self._record()
+        self.selection.kept_classes(self.classes())  # a misspelt class should not cost gigabytes
         return {split: self._prepare(split, record) for split in self.splits}
 
     def _record(self) -> Path:

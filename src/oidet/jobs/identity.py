@@ -50,10 +50,12 @@ def identity(config: Config, *, by_content: bool = True) -> Config:
     """The settings that make a run what it is. `init_from` stands for its weights, not its path."""
     kept = _essential(config, "")
     if by_content and (start := kept.get("init_from")):
-        from oidet.detectors.io.checkpoint import Checkpoint  # torch, which only this needs
+        from oidet.detectors.io.checkpoint import Checkpoint, is_name  # torch, as only this needs
 
-        path = Path(str(start)).expanduser()
-        kept["init_from"] = f"weights {Checkpoint.read(path).digest()}" if path.exists() else start
+        if is_name(str(start)):
+            kept["init_from"] = f"weights of {start}"
+        elif (path := Path(str(start)).expanduser()).exists():
+            kept["init_from"] = f"weights {Checkpoint.read(path).digest()}"
     return kept
 
 

@@ -9,24 +9,30 @@ import hashlib
 import logging
 import zipfile
 from dataclasses import dataclass
+from difflib import get_close_matches
 from importlib.metadata import version
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 from oidet import parts
 from oidet.atomic import replacing
 from oidet.classes import Classes
+from oidet.data.store import default_cache
 from oidet.detectors.backbones.base import BACKBONES
 from oidet.detectors.detector import TEST_TIME, Detector
 from oidet.detectors.heads.base import HEADS
 from oidet.detectors.io.format_1 import upgraded
+from oidet.detectors.io.hub import PREFIX, Architecture
+from oidet.detectors.io.published import RELEASES, fetch_detector
 from oidet.detectors.io.weights import Damaged, misfits, read_tensors
 from oidet.detectors.losses.base import LOSSES
 from oidet.detectors.networks.base import NETWORKS
-from oidet.errors import InputError, some
+from oidet.detectors.networks.transformers import Transformers
+from oidet.errors import InputError, require_number, some
 from oidet.scoring.frequency import Frequencies
 
 log = logging.getLogger(__name__)
@@ -38,6 +44,23 @@ FORMAT = 2
 class Checkpoint:
     path: Path
     content: dict[str, Any]
+
+    @classmethod
+    def open(cls, source: str | PathLike[str]) -> "Checkpoint":
+        """From a file, a run directory, `hf:NAME`, or the name of a published experiment."""
+        if not is_name(text := fspath(source)):
+            path = Path(text).expanduser()
+            if not path.exists() and (close := get_close_matches(text, RELEASES, 1)):
+                raise InputError(f"{path} does not exist. Did you mean the published {close[0]}?")
+            return cls.read(path)
+        if text in RELEASES:
+            return cls.read(_converted(text))
+        architecture = Architecture.read(text)
+        with torch.device("meta"):  # it is only described, so it needs no random weights
+            network = Transformers(len(architecture.classes), architecture=architecture.to_text())
+        theirs = architecture.weights(text, network.model)
+        weights = {f"network.model.{key}": tensor for key, tensor in theirs.items()}
+        return cls(Path(text), _content(describe(Detector(network, architecture.classes)), weights))
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -104,6 +127,11 @@ class Checkpoint:
         return detector
 
 
+def is_name(source: str) -> bool:
+    """Whether `source` names weights that are fetched. A file or folder of that name wins."""
+    return (source.startswith(PREFIX) or source in RELEASES) and not Path(source).exists()
+
+
 def load(
     checkpoint: str | PathLike[str],
     device: str | None = None,
@@ -113,12 +141,14 @@ def load(
     flip: bool | None = None,
     trust_code: bool = False,
 ) -> Detector:
-    """A detector ready to `predict`, from a checkpoint or a run directory, on `device` or else on
-    a GPU if there is one.
+    """A detector ready to `predict`, on `device` or else on a GPU if there is one.
+
+    `checkpoint` is a file, a run directory, the name of a published experiment, or `hf:NAME` for a
+    detector of the transformers library. Weights that are named are downloaded once.
 
     `trust_code` lets the checkpoint import and run the user's classes that it was trained with.
     """
-    detector = Checkpoint.read(Path(checkpoint)).detector(
+    detector = Checkpoint.open(checkpoint).detector(
         trust_code=trust_code, score_threshold=score_threshold, soft_nms=soft_nms, flip=flip
     )
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -153,14 +183,16 @@ def write(content: dict[str, Any], path: Path) -> None:
 
 def save(detector: Detector, path: Path) -> None:
     """Weights alone, as they come from outside a run."""
-    content = {
-        "oidet": describe(detector),
-        "state_dict": detector.state_dict(prefix="detector."),
-        "epoch": 0,
-        "global_step": 0,
-        "pytorch-lightning_version": version("pytorch-lightning"),
-    }
-    write(content, path)
+    write(_content(describe(detector), detector.state_dict()), path)
+
+
+def save_light(checkpoint: Checkpoint, path: Path, score_threshold: float | None = None) -> None:
+    """For sharing: the weights that predict, without the optimiser's state or the run's paths."""
+    about = {k: v for k, v in checkpoint.about.items() if k not in ("identity", "dataset")}
+    if score_threshold is not None:
+        require_number("--score-threshold", score_threshold, 0, 1)
+        about["test"] = about["test"] | {"score_threshold": score_threshold}
+    write(_content(about, checkpoint.weights, checkpoint.step), path)
 
 
 def start_from(detector: Detector, checkpoint: Checkpoint) -> None:
@@ -189,7 +221,8 @@ def start_from(detector: Detector, checkpoint: Checkpoint) -> None:
                 weights[key] = own[key].clone()
                 weights[key][rows[torch.cat([ours, background])]] = taken
     if wrong := misfits(own, weights):
-        raise InputError(f"{checkpoint.path} does not fit this model: {wrong}.")
+        hint = " It needs recipe=published." * (checkpoint.path.stem in RELEASES)
+        raise InputError(f"{checkpoint.path} does not fit this model: {wrong}.{hint}")
     detector.load_state_dict(weights)
     shared = some(detector.classes.names[i] for i in ours) or "none"
     log.info(
@@ -198,6 +231,30 @@ def start_from(detector: Detector, checkpoint: Checkpoint) -> None:
         len(ours),
         shared,
     )
+
+
+def _content(
+    about: dict[str, Any], weights: dict[str, torch.Tensor], step: int = 0
+) -> dict[str, Any]:
+    return {
+        "oidet": about,
+        "state_dict": {f"detector.{key}": tensor for key, tensor in weights.items()},
+        "epoch": 0,
+        "global_step": step,
+        "pytorch-lightning_version": version("pytorch-lightning"),
+    }
+
+
+def _converted(name: str) -> Path:
+    """A published experiment's checkpoint in the cache. One process makes it, and others wait."""
+    path = default_cache() / "published" / f"{name}.ckpt"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name("lock")):
+            if not path.exists():
+                save(fetch_detector(name, path.parent), path)
+                log.info("Converted %s, and kept it as %s.", name, path)
+    return path
 
 
 def _verify(path: Path) -> None:

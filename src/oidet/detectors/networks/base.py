@@ -25,6 +25,8 @@ class Network(Part, nn.Module, ABC):
     nms_iou: float | None = 0.5
     """The overlap above which detections of a class suppress each other. None is no NMS."""
     max_detections = 100
+    not_exported: str | None = None
+    """What to do instead, if the network cannot be written as ONNX."""
 
     @abstractmethod
     def losses(self, images: Images, targets: Targets) -> dict[str, Tensor]:

@@ -1,0 +1,181 @@
+"""Reading an object detector of the transformers library, from the Hugging Face hub or a folder.
+
+Only settings and tensors are read. The code is always that of the installed library.
+"""
+
+import copy
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oidet.classes import Classes
+from oidet.errors import InputError, some
+
+log = logging.getLogger(__name__)
+
+PREFIX = "hf:"
+MASKED = ("detr", "deformable_detr")
+"""These kinds of model are told where a batch is padded. The others take it for the photo."""
+KINDS = (*MASKED, "rt_detr", "rt_detr_v2", "d_fine")
+_NAMES_CODE = ("auto_map", "_implementation", "quantization_config")
+"""Settings with these words can have transformers fetch code, such as an attention kernel."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that is needed to build a model again without the hub."""
+
+    config: dict[str, Any]
+    short_side: int
+    long_side: int | None
+    mean: list[float]
+    std: list[float]
+    """As in `InputSize` and `Normalise`."""
+
+    @classmethod
+    def read(cls, source: str) -> "Architecture":
+        with _reading(source) as (transformers, place):
+            stated = transformers.PreTrainedConfig.get_config_dict(place)[0]
+            config = _config(stated, source)
+            if Path(place).is_dir() and not any(Path(place).glob("*processor_config.json")):
+                log.warning("%s does not say how it takes photos; using its kind's way.", source)
+                masked = config.model_type in MASKED
+                processor = getattr(transformers, f"{'' if masked else 'RT'}DetrImageProcessor")()
+            else:
+                processor = transformers.AutoImageProcessor.from_pretrained(
+                    place, trust_remote_code=False
+                )
+        unit = 1 / processor.rescale_factor if processor.do_rescale else 1
+        statistics = (processor.image_mean, processor.image_std)
+        mean, std = (
+            (unit * torch.tensor(x, dtype=torch.float64).expand(3)).tolist()
+            for x in (statistics if processor.do_normalize else (0, 1))
+        )
+        plain = json.loads(config.to_json_string(use_diff=False))
+        return cls(plain, *_sides(processor, source), mean, std)
+
+    def to_text(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_text(cls, text: str) -> "Architecture":
+        return cls(**json.loads(text))
+
+    @property
+    def classes(self) -> Classes:
+        """A name that the model has several times, as DETR's "N/A", gets its number in its id."""
+        names = [self.config["id2label"][str(i)] for i in range(len(self.config["id2label"]))]
+        uses = Counter(names)
+        ids = (name if uses[name] == 1 else f"{name} {i}" for i, name in enumerate(names))
+        return Classes(tuple(ids), tuple(names), numbers=tuple(range(len(names))))
+
+    def build(self, classes: int) -> nn.Module:
+        """The model with random weights, for photos of any size."""
+        labels = {"id2label": dict(enumerate(map(str, range(classes)))), "label2id": None}
+        any_size = {key: None for key in ("anchor_image_size", "eval_size") if key in self.config}
+        config = _config(self.config | labels | any_size, "The checkpoint")
+        model = _library().AutoModelForObjectDetection.from_config(
+            config, trust_remote_code=False, dtype=torch.float32
+        )
+        if (
+            config.model_type == "deformable_detr"
+            and config.with_box_refine
+            and not config.two_stage
+        ):
+            # The published weights have a class layer for each decoder layer. transformers builds
+            # one for all, and parts them only as it loads a file.
+            model.class_embed = nn.ModuleList(map(copy.deepcopy, model.class_embed))
+        return model
+
+    def weights(self, source: str, built: nn.Module) -> dict[str, Tensor]:
+        """The tensors for a `built` model. transformers knows the names in its older files."""
+        with _reading(source) as (transformers, place):
+            model, report = transformers.AutoModelForObjectDetection.from_pretrained(
+                place,
+                config=_config(self.config, source),
+                trust_remote_code=False,
+                dtype=torch.float32,
+                output_loading_info=True,
+            )
+        if lacking := sorted(report["missing_keys"]):
+            raise InputError(f"{source} is not a whole detector: it lacks {some(lacking, 2)}.")
+        weights, first = model.state_dict(), dict[Tensor, str]()
+        for name, shared in built.named_parameters(remove_duplicate=False):
+            other = first.setdefault(shared, name)
+            if other != name and not weights[name].equal(weights[other]):
+                raise InputError(f"{source} has two values for {other}, of which {name} is a copy.")
+        return weights
+
+
+def _library() -> Any:
+    if not (find_spec("transformers") and find_spec("timm")):
+        raise InputError('This model needs an extra: pip install "oidet[transformers]"')
+    import transformers
+
+    return transformers
+
+
+@contextmanager
+def _reading(source: str) -> Iterator[tuple[Any, str]]:
+    """The library, and the folder or the name on the hub."""
+    if not source.startswith(PREFIX):
+        raise InputError(f"model.weights is {source!r}; give hf:OWNER/NAME or hf:FOLDER.")
+    transformers, place = _library(), source.removeprefix(PREFIX)
+    folder, verbosity = Path(place).expanduser(), transformers.logging.get_verbosity()
+    if not folder.is_dir() and (folder.is_absolute() or place[:1] in ("", ".")):
+        raise InputError(f"{source} names no folder.")
+    transformers.logging.set_verbosity_error()  # what matters in its report is checked here
+    try:
+        yield transformers, str(folder) if folder.is_dir() else place
+    except InputError:
+        raise
+    except Exception as error:  # the hub's client and each format have errors of their own
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"{source} cannot be read: {cause}. It must be a model on huggingface.co, or a folder "
+            "that `save_pretrained` has written."
+        ) from None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _config(stated: dict[str, Any], source: str) -> Any:
+    if not stated:
+        raise InputError(f"{source} has no config.json, so it is not a transformers model.")
+    if (kind := stated.get("model_type")) not in KINDS:
+        raise InputError(
+            f"{source} is a model of the type {kind!r}, and the detectors that oidet can use are "
+            f"{', '.join(KINDS)}. A backbone goes in model.backbone."
+        )
+    return _library().AutoConfig.for_model(**_without_code(stated))
+
+
+def _without_code(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    kept = (key for key in value if not any(word in str(key) for word in _NAMES_CODE))
+    return {key: _without_code(value[key]) for key in kept}
+
+
+def _sides(processor: Any, source: str) -> tuple[int, int | None]:
+    size = processor.size
+    if processor.do_resize and not (processor.do_pad and processor.pad_size):
+        if size.shortest_edge and size.longest_edge:
+            return size.shortest_edge, size.longest_edge
+        if size.max_height and size.max_height == size.max_width:
+            return size.max_height, size.max_width
+        if size.height and size.height == size.width:
+            return size.height, None
+    raise InputError(
+        f"{source} sizes its photos in a way that oidet lacks. In its preprocessor_config.json, "
+        "`size` must have shortest_edge and longest_edge or be a square, with no `pad_size`."
+    )

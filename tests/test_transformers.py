@@ -1,0 +1,155 @@
+"""`model=transformers`, and `hf:` as a source of weights."""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_weights, train
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from tiny_models import KINDS, save_detector
+
+import oidet
+from oidet.detectors.inputs import Targets, stack_images
+
+PHOTO = np.random.default_rng(0).integers(0, 256, (150, 211, 3), np.uint8)
+SHORT = ("model=transformers", "model.short_side=64", "global_batch=4")
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return cache(lambda kind: save_detector(kind, tmp_path_factory.mktemp(kind)))
+
+
+def assert_equal_to_the_pipeline(source, photo, threshold):
+    from transformers import pipeline
+
+    theirs = pipeline("object-detection", source.removeprefix("hf:"), device="cpu")
+    expected = sorted(theirs(photo, threshold=threshold), key=lambda x: -x["score"])
+    found = oidet.load(source, "cpu", score_threshold=threshold).predict(photo, pixels=True)
+    assert len(found) == len(expected) > 0
+    assert list(found.Score) == pytest.approx([x["score"] for x in expected], abs=1e-4)
+    corners = found[["XMin", "YMin", "XMax", "YMax"]].to_numpy()
+    for one in expected:  # the pipeline cuts off fractions of a pixel, and does not clip
+        box = np.clip(list(one["box"].values()), 0, photo.size * 2)
+        alike = (found.DisplayName == one["label"]) & (abs(found.Score - one["score"]) < 1e-4)
+        assert (abs(corners[alike] - box).max(axis=1) < 1.01).any()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_detections_equal_the_pipelines(kind, tiny):
+    assert_equal_to_the_pipeline(tiny(kind), Image.fromarray(PHOTO), 0.0)
+
+
+def test_layers_that_transformers_would_tie_keep_their_own_weights():
+    def parted(**more):
+        source = save_detector("deformable_detr", "model", **more)
+        weights = load_file("model/model.safetensors")
+        weights["class_embed.1.bias"] = weights["class_embed.0.bias"] + 1
+        save_file(weights, "model/model.safetensors", {"format": "pt"})
+        return oidet.load(source, "cpu").network.model.class_embed
+
+    first, second = parted(with_box_refine=True)
+    assert second.bias.equal(first.bias + 1)
+    with pytest.raises(oidet.InputError, match="two values for class_embed"):
+        parted()
+
+
+def test_the_real_detr_equals_the_pipeline(reference):
+    with Image.open(min((reference / "photos/images").iterdir())) as photo:
+        strip = photo.convert("RGB").resize((900, 300))  # which is seen at few pixels
+    assert_equal_to_the_pipeline("hf:facebook/detr-resnet-50", strip, 0.3)
+
+
+@pytest.mark.parametrize("kind", ["detr", "deformable_detr", "rt_detr", "d_fine"])
+def test_it_trains_resumes_exactly_and_predicts_without_its_source(kind, tiny, small):
+    shutil.copytree(tiny(kind).removeprefix("hf:"), "model")
+    options = (*SHORT, "model.weights=hf:model", "augmentation=[multi_scale,jitter]", "ema=0.5")
+    scored = ("trainer.limit_val_batches=1", "validation_loss=true")
+    assert "mAP" in train(small, "whole", *options, *scored, "trainer.max_steps=2")
+    for steps in (1, 2):
+        train(
+            small, "pieces", *options, f"trainer.max_steps={steps}", "trainer.limit_val_batches=0"
+        )
+    assert_same_weights("whole", "pieces")
+    shutil.rmtree("model")
+    assert len(oidet.load("whole", score_threshold=0).predict(PHOTO)) > 20
+    module, _ = oidet.build(f"dataset.root={small}", "model=transformers", "init_from=whole")
+    torch.testing.assert_close(
+        module.detector.state_dict(), oidet.load("whole", "cpu").state_dict()
+    )
+
+
+@pytest.mark.parametrize("kind", ["detr", "deformable_detr", "d_fine"])
+def test_fine_tuning_keeps_the_rows_of_shared_classes(kind, tiny, small):
+    before = oidet.load(tiny(kind), "cpu")
+    assert before.classes.ids == ("N/A 0", "owl", "warning sign", "N/A 3")
+    after = oidet.build(f"dataset.root={small}", f"init_from={tiny(kind)}")[0].detector
+    old, new, row = (
+        before.network.state_dict(),
+        after.network.state_dict(),
+        after.classes.find("Warning_sign"),
+    )
+    resized = [key for key in old if old[key].shape != new[key].shape]
+    assert resized and all(new[key].equal(old[key]) for key in old if key not in resized)
+    for key in resized:
+        assert new[key][row].equal(old[key][2])
+        assert new[key][len(after.classes) :].equal(old[key][4:])  # "no object", if there is one
+
+
+@pytest.mark.parametrize("kind", ["detr", "deformable_detr", "rt_detr", "d_fine"])
+def test_a_region_has_no_loss_and_every_weight_gets_a_gradient(kind, tiny):
+    network = oidet.load(tiny(kind), "cpu").network.train()
+    images = stack_images([PHOTO[:64, :96], PHOTO[:32, :32]], 32)
+
+    def class_gradient(regions):
+        network.zero_grad()
+        nothing = Targets(torch.zeros(2, 1, 4), torch.full((2, 1), -1), regions)
+        sum(network.losses(images, nothing).values()).backward()
+        assert all(p.grad is not None for p in network.parameters() if p.requires_grad)
+        layers = map(network.get_submodule, network.class_rows(4))
+        return sum(layer.weight.grad.abs().sum() for layer in layers)
+
+    assert class_gradient(torch.zeros(2, 0, 4)) > 0
+    assert class_gradient(torch.tensor([[[-900.0, -900, 900, 900]]] * 2)) == 0
+
+
+def test_divergence_is_reported_as_for_any_model(tiny, small):
+    with pytest.raises(SystemExit, match="not finite"):
+        train(small, "run", *SHORT, f"model.weights={tiny('rt_detr')}", "recipe.lr=1e30")
+
+
+def test_code_that_a_model_names_is_not_run(tiny):
+    shutil.copytree(tiny("detr").removeprefix("hf:"), "model")
+    Path("model/own.py").write_text("open('ran', 'w')")
+    kinds = ("AutoConfig", "AutoModelForObjectDetection", "AutoImageProcessor")
+    code = dict.fromkeys(kinds, "own.Own")
+    for file in Path("model").glob("*config.json"):
+        kernel = {"attn_implementation": "absent/kernel"} if file.stem == "config" else {}
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"auto_map": code} | kernel))
+    assert len(oidet.load("hf:model", score_threshold=0).predict(PHOTO))
+    assert not Path("ran").exists()
+
+
+def test_what_cannot_be_used_is_refused(tiny, small, refusal):
+    def loading(**changes):
+        shutil.copytree(tiny("detr").removeprefix("hf:"), "model", dirs_exist_ok=True)
+        config = Path("model/config.json")
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+        return refusal("eval", "checkpoint=hf:model")
+
+    assert "type 'dinov2'" in loading(model_type="dinov2")
+    assert "not a whole detector" in loading(decoder_layers=3)
+    assert "which dataset" in loading()
+    assert "names no folder" in refusal("eval", "checkpoint=hf:./absent")
+    Path("model/model.safetensors").write_bytes(b"cut")
+    assert "cannot be read" in refusal("eval", "checkpoint=hf:model")
+    command = ("train", f"dataset.root={small}", "model=transformers")
+    assert "Set model.weights" in refusal(*command)
+    assert "give hf:OWNER/NAME" in refusal(*command, "model.weights=facebook/detr-resnet-50")
+    assert "takes no `loss`" in refusal(*command, "model.weights=hf:model", "loss=focal")
+    assert "has no effect" in refusal(*command, "model.weights=hf:model", "model.backbone=resnet18")
