@@ -23,7 +23,7 @@ COMMANDS = {
     "score": ("score", "score a file of predictions"),
     "predict": ("predict", "detect objects in photos"),
     "import": ("models", "convert an MMDetection checkpoint"),
-    "export": ("models", "write a checkpoint as ONNX"),
+    "export": ("models", "write a model as ONNX, or as a light checkpoint for sharing"),
     "download": ("datasets", "fetch Open Images, or a subset"),
     "check": ("datasets", "index a dataset and report what is wrong"),
     "pack": ("datasets", "put photos into tar shards"),

@@ -2,10 +2,12 @@
 
 import json
 import warnings
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -13,11 +15,16 @@ from torch.nn import functional as F
 from oidet.atomic import replacing
 from oidet.detectors.detector import Detector
 from oidet.detectors.inputs import Images
+from oidet.detectors.io.export_check import Difference, compare, made_up_photos
+from oidet.detectors.ops.resize import resize_as_opencv
 from oidet.detectors.ops.selection import suppress
 from oidet.errors import InputError
+from oidet.parts import label
 
 FORMAT = 1
 OPSET = 18
+LEAST_SHARE = 0.5
+"""Rounding changes a few close calls. A graph with fewer matches than this is a wrong one."""
 
 
 class _Graph(nn.Module):
@@ -36,41 +43,70 @@ class _Graph(nn.Module):
         padding = (rule.pad_to - size % rule.pad_to) % rule.pad_to
         traced: Any = [*size, *padding]  # tensors in place of ints keep the sizes open
         height, width, below, right = traced
-        pixels = photo.permute(2, 0, 1)[None].float()
-        pixels = F.interpolate(pixels, size=(height, width), mode="bilinear").round()
-        pixels = F.pad(pixels, [0, right, 0, below])
-        images = Images(pixels.permute(0, 2, 3, 1), size.flip(0)[None])
+        pixels = F.pad(resize_as_opencv(photo, height, width).float(), [0, 0, 0, right, 0, below])
+        images = Images(pixels[None], size.flip(0)[None])
         (found,) = self.network.candidates(images, self.score_threshold)
         boxes, scores, labels = suppress(found, self.network.nms_iou, self.network.max_detections)
         return boxes * (sides / size).flip(0).repeat(2).float(), scores, labels
 
 
-def export(detector: Detector, path: Path) -> None:
+def export(
+    detector: Detector, path: Path, photos: Iterable[np.ndarray] | None = None
+) -> Difference:
     """The graph takes `photo`, (height, width, 3) RGB uint8, and gives `boxes` in its pixels,
-    `scores`, and `labels` that index the `class_ids` and `class_names` in its metadata."""
-    if not find_spec("onnx"):
+    `scores`, and `labels` that index the `class_ids` and `class_names` in its metadata.
+
+    It is then run on `photos`, or on made-up ones. A graph that fails there is not kept.
+    """
+    network = detector.network
+    if network.not_exported:
+        raise InputError(
+            f"oidet cannot write model={label(network)} as ONNX. {network.not_exported}"
+        )
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise InputError("Export needs the `onnx` extra: pip install onnx onnxruntime")
+    plain = Detector(network, detector.classes, score_threshold=detector.score_threshold).eval()
+    with replacing(path) as draft:
+        try:
+            _write(plain, draft)
+            difference = compare(plain, draft, made_up_photos() if photos is None else photos)
+        except (InputError, OSError):
+            raise
+        except Exception as error:  # the exporter and the runtime have errors of their own
+            cause = str(error).strip().partition("\n")[0][:400]
+            raise InputError(
+                f"This model cannot be exported, and nothing was written: {cause}"
+            ) from None
+        if difference.share < LEAST_SHARE:
+            raise InputError(
+                f"This model cannot be exported, and nothing was written. {difference} Its code "
+                "probably depends on the photo's size in a way that tracing does not record."
+            )
+    return difference
+
+
+def _write(detector: Detector, path: Path) -> None:
     import onnx
 
     example = torch.randint(256, (150, 210, 3), dtype=torch.uint8, generator=torch.Generator())
     outputs = ["boxes", "scores", "labels"]
-    with replacing(path) as draft, warnings.catch_warnings(), torch.no_grad():
+    with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # the tracer's, about constants that are meant to be
         torch.onnx.export(
             _Graph(detector).eval(),
             (example,),
-            draft,
+            path,
             input_names=["photo"],
             output_names=outputs,
             dynamic_axes={"photo": {0: "height", 1: "width"}, **{o: {0: "found"} for o in outputs}},
             opset_version=OPSET,
             dynamo=False,  # torchvision registers NMS and RoIAlign with the tracing exporter
         )
-        model = onnx.load(draft)
-        about = {
-            "oidet_format": FORMAT,
-            "class_ids": detector.classes.ids,
-            "class_names": detector.classes.names,
-        }
-        onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in about.items()})
-        onnx.save(model, draft)
+    model = onnx.load(path)
+    about = {
+        "oidet_format": FORMAT,
+        "class_ids": detector.classes.ids,
+        "class_names": detector.classes.names,
+    }
+    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in about.items()})
+    onnx.save(model, path)
