@@ -1,6 +1,5 @@
 """The long-tail losses against their authors' numbers, and their statistics within a run."""
 
-
 import pytest
 import torch
 from helpers import assert_close, checkpoint, long_tail_answers, train

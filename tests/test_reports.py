@@ -1,4 +1,4 @@
-"""Mistakes, the page in a browser, the W&B workspace and the notebooks."""
+"""The page in a browser, the W&B workspace and the notebooks."""
 
 import json
 import shutil
@@ -7,41 +7,21 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, metrics, split_of
+from exports import voc
+from helpers import ROOT, metrics, settings
 from plain_rules import PARENTS, as_tables, average_precisions, random_case
 
-from oidet.annotations import Detections
-from oidet.classes import Classes
 from oidet.data.truth import open_truth
 from oidet.evaluator import read_inputs
+from oidet.reports import html
+from oidet.reports.curves import charts
 from oidet.reports.findings import Findings
 from oidet.reports.workspace import define_workspace
 from oidet.scoring.bootstrap import weighted_aps
-from oidet.scoring.matching import match
-from oidet.scoring.mistakes import KINDS, classify
 from oidet.scoring.protocols import choose_protocol
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"
-
-
-def test_kinds_of_mistakes():
-    truth = split_of(
-        Classes.named("ab"), [(0, 0, [0, 0, 0.4, 0.4], 0), (0, 1, [0.6, 0.6, 1, 1], 0)]
-    )
-    corners = [
-        [0, 0, 0.4, 0.4],
-        [0, 0, 0.4, 0.35],
-        [0, 0, 0.4, 0.1],
-        [0.6, 0.6, 1, 1],
-        [0, 0.7, 0.2, 1],
-    ]
-    found = Detections(
-        np.zeros(5, int), np.zeros(5, int), np.linspace(1, 0.5, 5), np.array(corners)
-    )
-    matches = match(truth, found, protocol := choose_protocol("tsd"))
-    assert [KINDS[k] for k in classify(truth, found, matches.take(~matches.hit), protocol)] == list(
-        KINDS
-    )
+TINY = ("model.backbone=tiny", "model.backbone_weights=none", "model.short_side=64")
 
 
 def test_weighting_equals_repeating_images():
@@ -68,20 +48,13 @@ def test_weighting_equals_repeating_images():
         assert ours == pytest.approx(average_precisions(*case, PARENTS, "mmdet"))
 
 
-def test_the_report_in_a_browser(trained, oidet_command):
+@pytest.fixture
+def browser():
+    """A page in Chromium. A script error, a dialog or a request to the network fails the test."""
     from playwright.sync_api import sync_playwright
 
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium")
-    names = [HOSTILE, *(f"Class {i}" for i in range(600))]
-    boxes = pd.DataFrame(
-        {"ImageID": "a", "LabelName": names, "XMin": 0, "XMax": 1, "YMin": 0, "YMax": 1}
-    )
-    boxes.to_csv("boxes.csv")
-    boxes.assign(
-        Score=np.linspace(1, 0, 601), XMax=[1 if i == 77 else 0.3 for i in range(601)]
-    ).to_csv("found.csv")
-    oidet_command("score", "--boxes=boxes.csv", "--predictions=found.csv", "--report=page.html")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page(offline=True)
         troubles = []
@@ -90,19 +63,93 @@ def test_the_report_in_a_browser(trained, oidet_command):
         page.on(
             "request", lambda request: request.url.startswith("http") and troubles.append(request)
         )
-        page.goto(Path("page.html").resolve().as_uri())
-        rows = page.locator("#classes tbody tr:visible")
-        assert rows.count() == page.locator("#scatter circle").count() == 601
-        page.get_by_role("button", name="AP", exact=True).click()
-        assert "Class 76" in rows.first.inner_text()
-        page.fill("#search", "ONERROR")
-        assert (
-            rows.count() == 1 and HOSTILE in rows.inner_text() and not page.locator("img").count()
-        )
-        page.goto((trained / "report.html").as_uri())
-        assert f"{100 * metrics(trained)['mAP']:.1f}" in page.inner_text(".own")
-        assert page.locator("figure image").count() == page.locator("rect.predicted").count() > 4
+        yield page
     assert not troubles
+
+
+def fits_a_phone(page):
+    page.set_viewport_size({"width": 360, "height": 740})
+    return page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def shown_photos(page):
+    pictures = "nodes => nodes.map(node => getComputedStyle(node).backgroundImage)"
+    return page.locator(".photo:visible").evaluate_all(pictures)
+
+
+def test_the_report_in_a_browser(browser, trained, oidet_command):
+    """Each class has one box on a photo of its own. One is found, one misnamed, the rest missed."""
+    names = [HOSTILE, *(f"Class {i}" for i in range(600))]
+    corners = {"XMin": 0, "XMax": 1, "YMin": 0, "YMax": 1}
+    boxes = pd.DataFrame(
+        {"ImageID": [f"<i>{i}" for i in range(601)], "LabelName": names, **corners}
+    )
+    boxes.to_csv("boxes.csv")
+    boxes.iloc[[0, 77]].assign(Score=0.9, LabelName=["Class 5", "Class 76"]).to_csv("found.csv")
+    files = ("--boxes=boxes.csv", "--predictions=found.csv", "--protocol=voc")
+    oidet_command("score", *files, "--report=page.html")
+    browser.goto(Path("page.html").resolve().as_uri())
+    rows = browser.locator("#classes tbody tr:visible")
+    assert rows.count() == browser.locator("#scatter circle").count() == 601
+    browser.get_by_role("button", name="AP", exact=True).click()
+    assert "Class 76" in rows.first.inner_text()
+    assert (
+        browser.locator("#costs tr", has_text="Missed").locator("td").nth(1).inner_text() == "599"
+    )
+    assert browser.locator("#confusions td").all_inner_texts() == [
+        HOSTILE,
+        "Class 5",
+        "1 of 1",
+        "100%",
+    ]
+    browser.fill("#search", "ONERROR")
+    assert rows.count() == 1 and HOSTILE in rows.inner_text()
+    rows.locator("a").click()
+    assert browser.locator("figcaption:visible").inner_text().endswith("<i>0")
+    assert browser.locator("#chosen option:checked").inner_text() == HOSTILE
+    assert browser.locator(".unfound:visible").count() == 1 and not browser.locator("img").count()
+    assert fits_a_phone(browser)
+
+    browser.goto((trained / "report.html").as_uri())
+    result = metrics(trained)
+    assert f"{100 * result['mAP']:.1f}" in browser.inner_text(".own")
+    assert browser.locator(".figures div").count() == 3
+    assert f"{100 * max(result['mistake_costs'].values()):.1f}" in browser.inner_text("#costs")
+    assert browser.locator("#sizes tbody tr").count() > 1
+    assert len(browser.get_attribute("polyline.training", "points").split()) == 3
+    assert "lr: 0.004" in browser.inner_text("#settings")
+    surest = shown_photos(browser)
+    browser.select_option("#chosen", label="Round")
+    assert len(surest) > 4 and surest != (own := shown_photos(browser)) and own
+    assert all(photo.startswith('url("data:image/webp') for photo in surest + own)
+    assert fits_a_phone(browser)
+
+
+def test_photos_shrink_until_the_page_fits(monkeypatch):
+    monkeypatch.setattr(html, "MAX_BYTES", 200_000)
+    noise = np.random.default_rng(0).integers(0, 256, (300, 400, 3), np.uint8)
+    html.write_page(Path("a.html"), "base.html", {"title": ""}, lambda _: noise, [0], range(20))
+    page = Path("a.html").read_bytes()
+    assert page.count(b"data:image/webp") == 20 and 100_000 < len(page) <= 200_000
+
+
+def test_fully_labelled_balanced_data_shows_only_what_applies(oidet_command):
+    voc("d", "d", [f"p{i}" for i in range(12)])
+    options = ("dataset=auto", "trainer.max_steps=1", *TINY)
+    output = oidet_command("train", *settings("d", "run", *options))
+    page = Path("run/report.html").read_text(encoding="utf-8").partition("<body>")[2]
+    for word in ("mmdet", "official", "tsd", "ancestors", "descendants", "rare"):
+        assert word not in output and word not in page.partition("<script>")[0]
+    assert set(metrics("run")["protocols"]) == {"voc", "official", "mmdet", "tsd"}
+
+
+def test_curves_survive_a_resume_and_a_divergence():
+    history = [{"step": step, "train/loss": 1000 / step} for step in range(1, 1001)]
+    history += [{"step": 500, "val/mAP": 0.2}, {"step": 1000, "val/mAP": 0.9}]
+    history += [{"step": 1000, "val/mAP": 0.4}, {"step": 1001, "train/loss": float("nan")}]
+    loss, score = charts(history, ["rare"])
+    assert len(loss.lines["training"]) == 200 and np.isfinite(loss.lines["training"]).all()
+    assert score.lines == {"all": [[0.5, 0.5], [1, 1]]} and score.y_ticks[-1] == (1, "40")
 
 
 def test_the_workspace_plots_what_runs_log(trained):

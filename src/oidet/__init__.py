@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from oidet.annotations import Annotations
     from oidet.boxes import ioa, iou, to_centres, to_corners
     from oidet.cli.api import build, train
+    from oidet.cli.mistakes import mistakes
     from oidet.data.dataset import Dataset
     from oidet.data.layouts.base import Layout
     from oidet.detectors.backbones.base import Backbone
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from oidet.detectors.ops.selection import Found
     from oidet.errors import InputError
     from oidet.evaluator import read_truth, score
+    from oidet.reports.mistakes import Mistakes
     from oidet.sampling.base import Sampler
     from oidet.scoring.result import ClassResult, Result
     from oidet.training.data import DetectionData
@@ -38,6 +40,7 @@ _HOMES = {
     "annotations": ("Annotations",),
     "boxes": ("ioa", "iou", "to_centres", "to_corners"),
     "cli.api": ("build", "train"),
+    "cli.mistakes": ("mistakes",),
     "data.dataset": ("Dataset",),
     "data.layouts.base": ("Layout",),
     "detectors.backbones.base": ("Backbone",),
@@ -55,6 +58,7 @@ _HOMES = {
     "detectors.ops.selection": ("Found",),
     "errors": ("InputError",),
     "evaluator": ("read_truth", "score"),
+    "reports.mistakes": ("Mistakes",),
     "sampling.base": ("Sampler",),
     "scoring.result": ("ClassResult", "Result"),
     "training.data": ("DetectionData",),

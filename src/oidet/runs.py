@@ -12,7 +12,7 @@ import yaml
 
 from oidet.atomic import replacing
 from oidet.errors import InputError
-from oidet.formats.json_file import read_json, write_json
+from oidet.formats.json_file import read_json, read_json_lines, write_json
 from oidet.scoring.bootstrap import Evidence
 from oidet.scoring.matching import Matches
 from oidet.scoring.result import FORMAT
@@ -76,6 +76,9 @@ class RunDirectory:
         if not isinstance(settings, dict):
             raise InputError(f"{self.config} is missing or damaged.")
         return settings
+
+    def history(self) -> list[dict[str, Any]]:
+        return read_json_lines(self.path / "history.jsonl")
 
     def reopen(self) -> None:
         """Before training on: the figures so far stay, but no longer pass for the result."""

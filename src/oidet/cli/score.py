@@ -36,6 +36,7 @@ def score_command(arguments: list[str]) -> None:
         write_class_csv(args.csv, metrics)
     if args.report:
         _report(args, inputs, result)
+    metrics["has_hierarchy"] = bool(inputs.truth.classes.edges)
     print_summary(metrics, every_class=args.all_classes or len(result.classes) <= 40)
 
 
@@ -92,6 +93,7 @@ def _truth(args: Namespace) -> Truth:
 def _report(args: Namespace, inputs: Inputs, result: Result) -> None:
     from oidet.reports.findings import Findings
     from oidet.reports.page import write_report
+    from oidet.runs import RunDirectory
     from oidet.scoring.frequency import Frequencies
 
     truth, photos, results = inputs.truth, inputs.source.photos, {result.protocol: result}
@@ -99,13 +101,17 @@ def _report(args: Namespace, inputs: Inputs, result: Result) -> None:
         if name not in results and (len(truth.label_class) or PROTOCOLS[name].labels == "unused"):
             rules = choose_protocol(name, args.iou, args.expand_predictions)
             results[name] = evaluate(truth, inputs.detections, rules)
+    run = RunDirectory(args.run) if args.run else None
+    if run and args.predictions != run.path / "predictions.csv":
+        run = None  # its curves, settings and training data are not those of other predictions
     findings = Findings(
         truth,
         inputs.detections,
         inputs.protocol,
         results,
-        Frequencies.of(truth, "validation"),
+        Frequencies.recorded(run.metrics()) if run else Frequencies.of(truth, "validation"),
         np.arange(len(truth)),
         photos().load if photos else None,
     )
-    write_report(args.report, findings, findings.metrics(), args.predictions.name)
+    title = run.path.resolve().name if run else args.predictions.name
+    write_report(args.report, findings, findings.metrics(), title, run)

@@ -1,6 +1,7 @@
 """JSON files: reading users', and writing results."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,15 @@ def read_json(path: Path) -> Any:
             raise InputError(f"{path} cannot be read: {error}") from None
         except RecursionError:
             raise InputError(f"{path} is nested absurdly deep.") from None
+
+
+def read_json_lines(path: Path) -> list[Any]:
+    """The lines of one of our logs, less any that a kill or a full disk has cut short."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return rows
 
 
 def write_json(path: Path, metrics: dict[str, Any]) -> None:

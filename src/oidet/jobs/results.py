@@ -95,7 +95,7 @@ def _write(
         metrics["published"] = {"mAP": job.published, "protocol": "mmdet"}
     split = (dataset.folder, dataset.val_split)
     metrics |= dataset.layout.extra_metrics(*split, truth, found, data.val_images)
-    write_report(folder / "report.html", findings, metrics, folder.name)
+    write_report(folder / "report.html", findings, metrics, folder.name, job.run)
     for logger in job.loggers:
         if isinstance(logger, SafeWandb) and logger.experiment and metrics["classes"]:
             with logger.guard("log the results"):

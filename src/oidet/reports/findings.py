@@ -9,8 +9,10 @@ import numpy as np
 
 from oidet.annotations import Annotations, Detections
 from oidet.scoring.bootstrap import Evidence
+from oidet.scoring.costs import costs
 from oidet.scoring.frequency import Frequencies
 from oidet.scoring.matching import Matches, counted_boxes, match
+from oidet.scoring.mistakes import MISSED, Diagnosis, diagnose
 from oidet.scoring.protocols import Protocol
 from oidet.scoring.result import Result
 
@@ -35,6 +37,26 @@ class Findings:
     def matches(self) -> Matches:
         return match(self.truth, self.detections, self.protocol)
 
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        return diagnose(self.truth, self.detections, self.matches, self.protocol, self.images)
+
+    @cached_property
+    def costs(self) -> dict[str, float]:
+        return costs(self.diagnosis, self.protocol.eleven_points)
+
+    @cached_property
+    def confident(self) -> np.ndarray:
+        """Which matches reach their class's best-F1 score. A class without a hit has none."""
+        best = {entry.id: entry.best_threshold for entry in self.result.classes}
+        thresholds = np.array([best.get(class_id) for class_id in self.truth.classes.ids], float)
+        return self.matches.score >= thresholds[self.matches.label]
+
+    def mistake_counts(self) -> list[int]:
+        """For each kind of mistake, how many there are at any score."""
+        false = np.bincount(self.diagnosis.kind, minlength=MISSED)[:MISSED].tolist()
+        return [*false, int(np.count_nonzero(self.diagnosis.fates() == MISSED))]
+
     def photo(self, image: int) -> np.ndarray | None:
         try:
             return self.load(self.truth.file(image)) if self.load else None
@@ -55,5 +77,7 @@ class Findings:
             "protocols": {name: result.mAP for name, result in self.results.items()},
             "bands": self.frequencies.band_means(self.result),
             "frequencies_from": self.frequencies.source,
+            "has_hierarchy": bool(self.truth.classes.edges),
+            "mistake_costs": self.costs,
             "classes": classes,
         }

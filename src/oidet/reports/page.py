@@ -1,75 +1,102 @@
 """One self-contained HTML page about a set of predictions."""
 
-import base64
-import io
 import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from PIL import Image
+import yaml
 
-from oidet.atomic import write_text
-from oidet.boxes import iou
-from oidet.reports.console import percent
+from oidet.reports.curves import charts
 from oidet.reports.findings import Findings
-from oidet.scoring.matching import Matches
-from oidet.scoring.mistakes import KINDS, classify
+from oidet.reports.html import write_page
+from oidet.reports.scenes import Scenes
+from oidet.reports.summary import shown_bands, shown_protocols
+from oidet.runs import RunDirectory
+from oidet.scoring.costs import by_size
+from oidet.scoring.mistakes import KINDS, MISSED, POORLY_LOCATED, RIGHT, WRONG_CLASS
 
 MISTAKES_OF_EACH_KIND = 4
-TRUE_BOXES_DRAWN = 30
-THUMBNAIL = 480
+PHOTOS_OF_A_CLASS, CLASS_PHOTOS = 8, 1300
+"""A class gets fewer photos if all classes together would otherwise pass the second number."""
+CONFUSIONS = 10
+_FATES = (RIGHT, POORLY_LOCATED, WRONG_CLASS, MISSED)
+_NOT_SHOWN = ("logger", "sweep")
+"""They do not decide the result, and a logger's settings may hold a key."""
 
 
-def write_report(path: Path, findings: Findings, metrics: dict[str, Any], title: str) -> None:
-    false = findings.matches.take(np.flatnonzero(~findings.matches.hit))
-    kind = classify(findings.truth, findings.detections, false, findings.protocol)
+def write_report(
+    path: Path,
+    findings: Findings,
+    metrics: dict[str, Any],
+    title: str,
+    run: RunDirectory | None = None,
+) -> None:
+    """With `run`, the page also has that run's curves and settings."""
+    diagnosis, scenes, bands = findings.diagnosis, Scenes(findings), shown_bands(metrics)
+    classes, surest = _classes(findings, metrics), scenes.surest(MISTAKES_OF_EACH_KIND)
+    each = min(PHOTOS_OF_A_CLASS, max(1, CLASS_PHOTOS // max(1, len(classes))))
+    for entry in sorted(classes, key=lambda entry: entry["ap"])[:CLASS_PHOTOS]:
+        entry["scenes"] = [scenes.of_tally(tally) for tally in scenes.worst(entry["label"], each)]
+    kept = {"At each class's best-F1 score": findings.confident, "At any score": np.True_}
+    values = {
+        "title": title,
+        "metrics": metrics,
+        "results": {name: findings.results[name] for name in shown_protocols(metrics)},
+        "judged_as_voc": findings.protocol.coco,
+        "bands": bands,
+        "classes": classes,
+        "decades": math.ceil(math.log10(max([10, *(c["training_boxes"] for c in classes)]))),
+        "kinds": KINDS,
+        "shown_kinds": [
+            kind
+            for kind in range(len(KINDS))
+            if kind != WRONG_CLASS or len(findings.truth.classes) > 1
+        ],
+        "counts": findings.mistake_counts(),
+        "costs": list(findings.costs.values()),
+        "objects": {name: _tally(diagnosis.fates(k), _FATES) for name, k in kept.items()},
+        "false_positives": {
+            name: _tally(np.where(k, diagnosis.kind, RIGHT), range(MISSED))
+            for name, k in kept.items()
+        },
+        "names": findings.truth.classes.names,
+        "confusions": diagnosis.confusions()[:CONFUSIONS],
+        "sizes": by_size(diagnosis, findings.protocol.eleven_points),
+        "charts": charts(run.history(), list(bands)) if run else [],
+        "settings": _settings(run) if run and run.config.exists() else [],
+        "surest": surest,
+    }
+    more = {scene.photo for entry in classes for scene in entry["scenes"] or ()}
+    write_page(path, "report.html", values, findings.photo, {s.photo for s in surest}, more)
+
+
+def _classes(findings: Findings, metrics: dict[str, Any]) -> list[dict[str, Any]]:
+    """The rows of the class table, from frequent to rare."""
+    diagnosis, ids = findings.diagnosis, [entry["id"] for entry in metrics["classes"]]
     index = {class_id: i for i, class_id in enumerate(findings.truth.classes.ids)}
-    thresholds = np.full(len(index), np.inf)
-    for entry in findings.result.classes:
-        if entry.best_threshold is not None:
-            thresholds[index[entry.id]] = entry.best_threshold
-    cell = false.label.astype(int) * len(KINDS) + kind
-    everything, confident = (
-        np.bincount(cells, minlength=len(index) * len(KINDS)).reshape(-1, len(KINDS))
-        for cells in (cell, cell[false.score >= thresholds[false.label]])
-    )
-    bands = findings.frequencies.bands([entry["id"] for entry in metrics["classes"]])
+    counts = np.zeros((len(index), RIGHT + 1), int)
+    np.add.at(counts, (findings.matches.label, diagnosis.kind), 1)
+    np.add.at(counts[:, MISSED], diagnosis.objects.label[diagnosis.fates() == MISSED], 1)
+    bands = findings.frequencies.distinct_bands(ids)
     band_of = {int(place): band for band, places in bands.items() for place in places}
-    decades = math.ceil(math.log10(max([10, *(c["training_boxes"] for c in metrics["classes"])])))
-    classes = [
+    rows = [
         entry
         | {
-            "band": band_of.get(place, "common"),
-            "false": everything[index[entry["id"]]].tolist(),
-            "x": math.log10(max(entry["training_boxes"], 1)) / decades,
+            "label": index[entry["id"]],
+            "band": band_of.get(place, "all"),
+            "mistakes": counts[index[entry["id"]]].tolist(),
+            "log_boxes": math.log10(max(entry["training_boxes"], 1)),
             "curve": _curve(entry["precision_envelope"]),
+            "scenes": None,
         }
         for place, entry in enumerate(metrics["classes"])
     ]
-    environment = Environment(
-        loader=PackageLoader("oidet.reports"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"percent": percent, "count": "{:,}".format}
-    page = environment.get_template("report.html").render(
-        title=title,
-        metrics=metrics,
-        results=findings.results,
-        classes=sorted(classes, key=lambda entry: -entry["training_boxes"]),
-        decades=decades,
-        kinds=KINDS,
-        splits={
-            "At or above each class's best-F1 score": confident.sum(axis=0).tolist(),
-            "At any score": everything.sum(axis=0).tolist(),
-        },
-        mistakes=[_mistake(findings, false, row, kind[row]) for row in _worst(false, kind)],
-    )
-    write_text(path, page)
+    return sorted(rows, key=lambda entry: -entry["training_boxes"])
+
+
+def _tally(values: np.ndarray, kinds: Any) -> dict[int, int]:
+    return {kind: int(np.count_nonzero(values == kind)) for kind in kinds}
 
 
 def _curve(precision: list[float]) -> str:
@@ -80,42 +107,13 @@ def _curve(precision: list[float]) -> str:
     )
 
 
-def _worst(false: Matches, kind: np.ndarray) -> list[int]:
-    """The surest of each kind, one for each image."""
-    chosen: list[int] = []
-    for number in range(len(KINDS)):
-        rows = np.flatnonzero(kind == number)
-        rows = rows[np.argsort(-false.score[rows], kind="stable")[:1000]]
-        first = np.sort(np.unique(false.image[rows], return_index=True)[1])
-        chosen += rows[first[:MISTAKES_OF_EACH_KIND]].tolist()
-    return chosen
+def _settings(run: RunDirectory) -> list[str]:
+    """Blocks of YAML: the single settings, and then each group. Those not set are left out."""
 
+    def given(values: dict[str, Any]) -> dict[str, Any]:
+        inner = {k: given(v) if isinstance(v, dict) else v for k, v in values.items()}
+        return {key: value for key, value in inner.items() if value not in (None, {})}
 
-def _mistake(findings: Findings, false: Matches, row: int, kind: int) -> dict[str, Any]:
-    truth, image, label = findings.truth, false.image[row], false.label[row]
-    corners, rows = findings.detections.corners[false.row[row]], truth.box_rows(image)
-    boxes, labels = truth.box_corners[rows], truth.box_class[rows]
-    overlap = iou(corners, boxes)[0]
-    own = np.isin(labels, truth.classes.descendants.of(label))
-    shown = [i for i in np.argsort(-overlap) if own[i] or overlap[i] >= findings.protocol.iou]
-    photo, size = None, (4, 3)
-    if (pixels := findings.photo(image)) is not None:
-        picture, encoded = Image.fromarray(pixels), io.BytesIO()
-        picture.thumbnail((THUMBNAIL, THUMBNAIL))
-        picture.save(encoded, "JPEG", quality=80)
-        photo, size = base64.b64encode(encoded.getvalue()).decode(), picture.size
-
-    def rectangle(box: np.ndarray) -> list[float]:
-        return (np.r_[box[:2], box[2:] - box[:2]] * np.tile(size, 2)).round(3).tolist()
-
-    return {
-        "kind": int(kind),
-        "image": truth.image_id(image),
-        "name": truth.classes.names[label],
-        "score": float(false.score[row]),
-        "photo": photo,
-        "size": size,
-        "box": rectangle(corners),
-        "truth": [rectangle(boxes[i]) for i in shown[:TRUE_BOXES_DRAWN]],
-        "nearest": [(truth.classes.names[labels[i]], overlap[i]) for i in shown[:1] if overlap[i]],
-    }
+    config = {k: v for k, v in given(run.settings()).items() if k not in _NOT_SHOWN}
+    groups = [{key: config.pop(key)} for key in list(config) if isinstance(config[key], dict)]
+    return [yaml.safe_dump(x, sort_keys=False, allow_unicode=True) for x in (config, *groups) if x]

@@ -1,15 +1,23 @@
 """Figures. They use matplotlib without pyplot, so they need no screen and keep no global state."""
 
+import io
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
+from textwrap import fill
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from PIL import Image
 
 from oidet.atomic import replacing
 from oidet.reports.comparison import Comparison
+from oidet.reports.html import Loader
+from oidet.reports.scenes import Scene
+
+_STYLES = {"true": ("#19c94f", "-"), "unfound": ("#ffb300", "-"), "false": ("#ff2038", "--")}
 
 
 def long_tail(names: Sequence[str], images: np.ndarray, shown: Mapping[str, np.ndarray]) -> Figure:
@@ -78,6 +86,32 @@ def side_by_side(comparison: Comparison) -> Figure:
         axes.set_xlabel(f"Boxes in {comparison.frequencies_from}")
         _tidy(axes)
     return figure
+
+
+def contact_sheet(scenes: Sequence[Scene], load: Loader) -> Image.Image:
+    """The scenes in rows of three. One whose photo cannot be read has only its boxes."""
+    columns, rows = max(1, min(3, len(scenes))), max(1, -(-len(scenes) // 3))
+    figure = Figure((3.6 * columns, 3.9 * rows if scenes else 0.5), 100, layout="constrained")
+    if not scenes:
+        figure.suptitle("There are no mistakes.")
+    for place, scene in enumerate(scenes):
+        axes, pixels = figure.add_subplot(rows, columns, place + 1), load(scene.photo)
+        shown = np.full((3, 4, 3), 235, np.uint8) if pixels is None else pixels
+        axes.imshow(shown, extent=(0, 1, 1, 0), aspect=shown.shape[0] / shown.shape[1])
+        for style, corners, text in scene.marks:
+            (x, y), (width, height) = corners[:2], corners[2:] - corners[:2]
+            colour, line = _STYLES[style]
+            axes.add_patch(Rectangle((x, y), width, height, fill=False, ec=colour, lw=1.6, ls=line))
+            label = axes.text(
+                x, y, _literal(text, 40), size=7, color="white", va="top", clip_on=True
+            )
+            label.set_bbox({"facecolor": colour, "edgecolor": "none", "pad": 0.5} if text else None)
+        axes.set(xticks=[], yticks=[], xlim=(0, 1), ylim=(1, 0))
+        axes.set_title(scene.title, size=10)
+        detail = fill(scene.detail + " (no photo)" * (pixels is None), 56, max_lines=3)
+        axes.set_xlabel(_literal(detail, 200), size=8)
+    figure.savefig(encoded := io.BytesIO(), format="png")
+    return Image.open(encoded).convert("RGB")
 
 
 def save(figure: Figure, path: Path) -> None:

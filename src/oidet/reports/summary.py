@@ -9,6 +9,7 @@ from oidet.atomic import replacing
 from oidet.progress import console
 from oidet.reports.console import percent, print_table
 from oidet.scoring.frequency import Frequencies
+from oidet.scoring.protocols import OPEN_IMAGES
 
 SHOWN = 5
 
@@ -18,7 +19,8 @@ def headline(metrics: dict[str, Any]) -> str:
     if metrics["protocol"] == "coco":
         return f"mAP {100 * metrics['mAP']:.2f} under the coco protocol (IoU 0.5 to 0.95; {counts})"
     name = "AP50" if "coco_AP" in metrics else "mAP"
-    copied = ", predictions copied to ancestors" * metrics["expand_predictions"]
+    copies = metrics["expand_predictions"] and metrics.get("has_hierarchy", True)
+    copied = ", predictions copied to ancestors" * copies
     return (
         f"{name} {100 * metrics['mAP']:.2f} under the {metrics['protocol']} protocol "
         f"(IoU {metrics['iou']:g}{copied}; {counts})"
@@ -31,6 +33,17 @@ def shown_bands(metrics: dict[str, Any]) -> dict[str, float]:
         return {}
     ids = [entry["id"] for entry in metrics["classes"]]
     return metrics["bands"] if Frequencies.recorded(metrics).distinct_bands(ids) else {}
+
+
+def shown_protocols(metrics: dict[str, Any]) -> dict[str, float]:
+    """The mAP under each protocol that suits the data. Open Images' protocols count a false
+    positive only where a label rules the class out, so they flatter a model on fully labelled
+    data. A class tree brings such labels with it, but `tsd` does not read them."""
+    own, figures = metrics["protocol"], metrics.get("protocols", {})
+    if own in OPEN_IMAGES:
+        return figures
+    suited = (own, "official", "mmdet") if metrics.get("has_hierarchy") else (own,)
+    return {name: figure for name, figure in figures.items() if name in suited}
 
 
 def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None:
@@ -49,8 +62,11 @@ def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None
     lines = []
     if bands := shown_bands(metrics):
         lines.append(f"By {metrics['frequencies_from']} frequency: {_pairs(bands)}")
-    if protocols := metrics.get("protocols"):
+    if len(protocols := shown_protocols(metrics)) > 1:
         lines.append(f"By protocol: {_pairs(protocols)}")
+    by_cost = sorted(metrics.get("mistake_costs", {}).items(), key=lambda item: -item[1])
+    if costs := {kind: cost for kind, cost in by_cost if cost >= 0.0005}:
+        lines.append(f"mAP to gain by mending one kind of mistake: {_pairs(costs)}")
     if losses := metrics.get("losses"):
         lines.append(f"Validation loss: {sum(losses.values()):.4f}")
     if unreadable := metrics.get("unreadable"):

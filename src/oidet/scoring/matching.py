@@ -55,7 +55,7 @@ def counted_boxes(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The image and class of each true box on `images` that recall is measured against."""
     owner, label, rows = protocol.true_boxes(truth, images)
-    counted = truth.box_flags[rows] & (DIFFICULT | GROUP if protocol.exhaustive else DIFFICULT) == 0
+    counted = protocol.counts(truth.box_flags[rows])
     return images[owner[counted]], label[counted]
 
 

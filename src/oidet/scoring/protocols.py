@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from oidet.annotations import ABSENT, IMPLIED_ABSENT, PRESENT, Annotations
+from oidet.annotations import ABSENT, DIFFICULT, GROUP, IMPLIED_ABSENT, PRESENT, Annotations
 from oidet.errors import InputError, require_choice
 from oidet.ragged import gather
 
@@ -32,6 +32,10 @@ class Protocol:
         if self.labels == "propagated":
             scored |= truth.label_offsets[1:][images] > truth.label_offsets[images]
         return scored
+
+    def counts(self, flags: np.ndarray) -> np.ndarray:
+        """Which of the true boxes with these flags recall is measured against."""
+        return flags & (DIFFICULT | GROUP if self.exhaustive else DIFFICULT) == 0
 
     def true_boxes(
         self, truth: Annotations, images: np.ndarray

@@ -1,5 +1,6 @@
 const table = document.getElementById("classes");
 const search = document.getElementById("search");
+const chosen = document.getElementById("chosen");
 const rows = [...table.tBodies[0].rows];
 
 function filter() {
@@ -21,12 +22,23 @@ function sortBy(heading) {
   table.tBodies[0].append(...rows.sort((a, b) => (ascending ? order(a, b) : order(b, a))));
 }
 
+function showPhotos() {
+  for (const part of document.querySelectorAll("[data-of]")) {
+    part.hidden = part.dataset.of !== chosen.value;
+  }
+}
+
 search.addEventListener("input", filter);
 for (const button of table.querySelectorAll("th button")) {
   button.addEventListener("click", () => sortBy(button.parentNode));
 }
-document.getElementById("scatter").addEventListener("click", (event) => {
-  search.value = event.target.dataset.id ?? "";
-  filter();
+chosen.addEventListener("change", showPhotos);
+document.addEventListener("click", (event) => {
+  const label = event.target.dataset.label;
+  if (label === undefined) return;
+  chosen.value = label;
+  showPhotos();
+  document.getElementById("photos").scrollIntoView();
 });
 filter();
+showPhotos();

@@ -1,7 +1,6 @@
 """`history.jsonl`, which every run keeps."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
 from oidet.atomic import write_text
+from oidet.formats.json_file import read_json_lines
 
 
 class History(Logger):
@@ -24,12 +24,7 @@ class History(Logger):
         return str(self.path.parent)
 
     def rows(self) -> list[dict[str, Any]]:
-        """Less any line that a kill or a full disk has cut short."""
-        rows = []
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
-            with suppress(ValueError):
-                rows.append(json.loads(line))
-        return rows
+        return read_json_lines(self.path)
 
     def rewind(self, step: int) -> None:
         """Forget what an earlier attempt wrote after the checkpoint that this one starts from."""
