@@ -125,6 +125,14 @@ def test_the_report_in_a_browser(browser, trained, oidet_command):
     assert fits_a_phone(browser)
 
 
+def test_a_report_without_predictions_or_other_classes(oidet_command):
+    Path("boxes.csv").write_text("ImageID,LabelName,XMin,XMax,YMin,YMax\na,cat,0,1,0,1\n")
+    Path("found.csv").write_text("ImageID,LabelName,Score,XMin,XMax,YMin,YMax\n")
+    oidet_command("score", "--boxes=boxes.csv", "--predictions=found.csv", "--report=page.html")
+    page = Path("page.html").read_text(encoding="utf-8")
+    assert "Missed: cat" in page and "confused" not in page and "Wrong class" not in page
+
+
 def test_photos_shrink_until_the_page_fits(monkeypatch):
     monkeypatch.setattr(html, "MAX_BYTES", 200_000)
     noise = np.random.default_rng(0).integers(0, 256, (300, 400, 3), np.uint8)

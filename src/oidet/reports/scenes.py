@@ -1,6 +1,7 @@
 """Choosing the photos that show a model's mistakes best, and what to draw on each."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -81,15 +82,15 @@ class Scenes:
         marks = [self._true("true", i) for i in found[:BOXES_DRAWN]]
         marks += [self._true("unfound", i) for i in unfound[:BOXES_DRAWN]]
         marks += [self._false(i, named) for i in false[:BOXES_DRAWN]]
-        title = f"Found {len(found):,} of {len(found) + len(unfound):,}" * bool(
-            marks[0][0] != "false"
-        )
-        if len(false):
-            wrong = f"{len(false):,} false positive{'s' * (len(false) > 1)}"
-            title = f"{title}, with {wrong}" if title else wrong
-        causes = Counter([*map(self._why_unfound, unfound), *map(self._why_false, false)])
-        details = [f"{n:,} {cause}" for cause, n in causes.most_common(3)]
-        return Scene(image, title, " · ".join([*details, self.truth.image_id(image)]), marks)
+        objects, wrong = len(found) + len(unfound), len(false)
+        counts = [f"Found {len(found):,} of {objects:,}"] * bool(objects)
+        counts += [f"{wrong:,} false positive{'s' * (wrong > 1)}"] * bool(wrong)
+        details = [
+            _causes("Not found", map(self._why_unfound, unfound)),
+            _causes("False", map(self._why_false, false)),
+            self.truth.image_id(image),
+        ]
+        return Scene(image, " · ".join(counts), " ".join(filter(None, details)), marks)
 
     def surest(self, each: int) -> list[Scene]:
         """The surest false positives of each kind, and the largest objects that were missed."""
@@ -127,14 +128,12 @@ class Scenes:
     def _why_unfound(self, index: int) -> str:
         if self.fates[index] == WRONG_CLASS:
             return f"taken for {self._predicted(self.mistaken[index])}"
-        return (
-            "poorly located" if self.fates[index] == POORLY_LOCATED else "without a sure prediction"
-        )
+        return "poorly located" if self.fates[index] == POORLY_LOCATED else "missed"
 
     def _why_false(self, match: int) -> str:
         if (kind := self.diagnosis.kind[match]) == WRONG_CLASS:
             return f"on {self._name(self.diagnosis.objects.label[self.diagnosis.target[match]])}"
-        return ("on an object already found", "beside an object", "", "on the background")[kind]
+        return "poorly located" if kind == POORLY_LOCATED else KINDS[kind]
 
     def _true(self, style: str, index: int) -> Mark:
         return Mark(style, self.truth.box_corners[self.diagnosis.objects.row[index]])
@@ -152,6 +151,11 @@ class Scenes:
     def _by_class(self, rows: np.ndarray, labels: np.ndarray) -> Ragged:
         offsets = offsets_of(labels[rows], len(self.truth.classes))
         return Ragged(offsets, rows[np.argsort(labels[rows], kind="stable")])
+
+
+def _causes(heading: str, causes: Iterable[str]) -> str:
+    counted = [f"{count:,} {cause}" for cause, count in Counter(causes).most_common()]
+    return f"{heading}: {', '.join(counted[:3])}{', …' if len(counted) > 3 else '.'}" * bool(counted)
 
 
 def _first_on_images(images: np.ndarray, merit: np.ndarray, count: int) -> np.ndarray:
