@@ -155,7 +155,9 @@ class Scenes:
 
 def _causes(heading: str, causes: Iterable[str]) -> str:
     counted = [f"{count:,} {cause}" for cause, count in Counter(causes).most_common()]
-    return f"{heading}: {', '.join(counted[:3])}{', …' if len(counted) > 3 else '.'}" * bool(counted)
+    return f"{heading}: {', '.join(counted[:3])}{', …' if len(counted) > 3 else '.'}" * bool(
+        counted
+    )
 
 
 def _first_on_images(images: np.ndarray, merit: np.ndarray, count: int) -> np.ndarray:
