@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,21 @@ from oidet.annotations import Detections
 from oidet.atomic import replacing
 from oidet.classes import Classes
 from oidet.errors import InputError
-from oidet.formats.collector import Text
+from oidet.formats import json_list
+from oidet.formats.collector import Collector, Text
 from oidet.formats.columns import IMAGE, LABEL, SCORE
-from oidet.formats.delimited import opened
+from oidet.formats.delimited import BLOCK_BYTES, opened
 from oidet.formats.image_names import as_text
+from oidet.formats.json_file import read_json
 from oidet.formats.table import Table
+from oidet.threads import prefetched
 
 log = logging.getLogger(__name__)
 
-CATEGORY = "category_id"
+CATEGORY, FILE = "category_id", "file_name"
+IDS = ("image_id", CATEGORY)
+CLASS_NAMES = ("category", "category_name")
+NAMES = (FILE, *CLASS_NAMES)
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*[{\]]|\{\s*")')
 
 
@@ -34,7 +40,7 @@ class Results(Table):
     """Whether `ImageID` holds file names, and not the entries' `image_id`."""
 
     def refusal(self, row: int | np.integer, cause: str) -> InputError:
-        return InputError(f"{self.name}, result {row + 1}: {cause}.")
+        return InputError(f"{self.name}, result {self.skipped + row + 1}: {cause}.")
 
 
 def is_json(path: Path) -> bool:
@@ -45,15 +51,60 @@ def is_json(path: Path) -> bool:
 
 def parse_results(data: Any, name: str) -> Results:
     """`data` is the list, or a whole COCO dataset whose annotations have scores."""
+    return _joined(name, [_piece(name, 0, _entries(data, name))], 1)
+
+
+def read_results(path: Path) -> Results:
+    blocks = 1 + (path.stat().st_size // BLOCK_BYTES if path.is_file() else 0)
+    return _joined(str(path), result_pieces(path), blocks)
+
+
+def result_pieces(path: Path) -> Iterator[Results]:
+    """The file as consecutive tables, at least one, whose text columns are named as in the file.
+    Their boxes are as written, and are yet to go through `corners_from_sides`."""
+    name, done = str(path), 0
+
+    def parse(block: bytes) -> tuple[bytes, Results | None]:
+        return block, _regular_piece(name, block)
+
+    try:
+        for block, regular in prefetched(parse, json_list.blocks(path)):
+            piece = regular or _piece(name, done, json_list.entries(block))
+            yield replace(piece, skipped=done)
+            done += len(piece.numbers[SCORE.name])
+    except json_list.Irregular:
+        yield _piece(name, done, _entries(read_json(path), name)[done:])
+
+
+def corners_from_sides(table: Results, *, judge: bool = True) -> None:
+    """Check that the boxes are x, y, width and height in pixels, and turn them into corners.
+    `judge` looks at them as a whole too, which a file's last few must be spared."""
+    boxes = table.numbers["corners"]
+    if (negative := (boxes[2:] < 0).any(axis=0)).any():
+        raise table.refusal(negative.argmax(), "`bbox` has a negative width or height")
+    if judge and 0 < boxes.max(initial=0) <= 1:
+        raise InputError(f"{table.name}: every bbox looks like fractions; COCO's are in pixels.")
+    if judge and (boxes[2:] > boxes[:2]).all() and (boxes[:2] > 0).any(axis=0).sum() >= 10:
+        log.warning(
+            "%s: every bbox looks like two corners, but is read as x, y, width, height.", table.name
+        )
+    boxes[2:] += boxes[:2]
+
+
+def _entries(data: Any, name: str) -> list[Any]:
     entries = _named(data) if isinstance(data, Mapping) and "annotations" in data else data
     if not isinstance(entries, list):
         raise InputError(
             f"{name} is not a list of COCO results with image_id, category_id, bbox and score."
         )
-    table = Results(name, {}, {})
+    return entries
+
+
+def _piece(name: str, skipped: int, entries: list[Any]) -> Results:
+    table = Results(name, {}, {}, skipped=skipped)
     numbers = np.empty((len(entries), 5))
     for row, entry in enumerate(entries):
-        for key in ("image_id", CATEGORY, "bbox", "score"):
+        for key in (*IDS, "bbox", "score"):
             if not isinstance(entry, Mapping) or entry.get(key) is None:
                 raise table.refusal(row, f"`{key}` is missing")
         try:
@@ -66,19 +117,58 @@ def parse_results(data: Any, name: str) -> Results:
             numbers[row] = np.nan
     if not (finite := np.isfinite(numbers).all(axis=1)).all():
         raise table.refusal(finite.argmin(), "`bbox` must be 4 finite numbers, and `score` one")
-    corners = numbers[:, :4].T.copy()
-    _require_pixel_boxes(table, corners)
-    corners[2:] += corners[:2]
-    table.numbers.update({"corners": corners, SCORE.name: numbers[:, 4].copy()})
+    table.numbers.update({"corners": numbers[:, :4].T.copy(), SCORE.name: numbers[:, 4].copy()})
+    for key in (*IDS, *NAMES):
+        if key in IDS or _are_names(entry.get(key) for entry in entries):
+            table.text[key] = _text([entry[key] for entry in entries])
+    return table
 
-    def given(key: str) -> bool:
-        return all(isinstance(entry.get(key), str) and entry[key] for entry in entries)
 
-    keys = {IMAGE.name: "file_name" if given("file_name") else "image_id", CATEGORY: CATEGORY}
-    if naming := next(filter(given, ("category", "category_name")), None):
+def _regular_piece(name: str, block: bytes) -> Results | None:
+    """None where `_piece` must look at each entry, be it only to say what is wrong."""
+    if not (found := json_list.columns(block, ("bbox", "score"), (*IDS, *NAMES))):
+        return None
+    numbers, coded = found
+    if [len(numbers.get(key, ())) for key in ("bbox", "score")] != [4, 1]:
+        return None
+    stack = np.array(numbers["bbox"] + numbers["score"])
+    if not np.isfinite(stack).all() or any(k not in coded or None in coded[k].values for k in IDS):
+        return None
+    table = Results(name, {}, {"corners": stack[:4], SCORE.name: stack[4]})
+    for key, (codes, values) in coded.items():
+        if key in IDS or _are_names(values):
+            recoding, distinct = _text(values)
+            table.text[key] = Text(recoding.take(codes), distinct)
+    return table
+
+
+def _are_names(values: Iterable[Any]) -> bool:
+    return all(isinstance(value, str) and value for value in values)
+
+
+def _joined(name: str, pieces: Iterable[Results], expected: int) -> Results:
+    """A name counts only if every entry has it."""
+    numbers = Collector(5, expected)
+    known: dict[str, dict[str, int]] = {key: {} for key in (*IDS, *NAMES)}
+    codes: dict[str, list[np.ndarray]] = {key: [] for key in known}
+    for piece in pieces:
+        numbers.append([*piece.numbers["corners"], piece.numbers[SCORE.name]])
+        codes = {key: parts for key, parts in codes.items() if key in piece.text}
+        for key, parts in codes.items():
+            own, distinct = piece.text[key], known[key]
+            recoding = [distinct.setdefault(value, len(distinct)) for value in own.values]
+            parts.append(np.array(recoding, np.int32).take(own.codes))
+    keys = {IMAGE.name: FILE if FILE in codes else IDS[0], CATEGORY: CATEGORY}
+    if naming := next((key for key in CLASS_NAMES if key in codes), None):
         keys[LABEL.name] = naming
-    table.text.update({column: _text([e[key] for e in entries]) for column, key in keys.items()})
-    return replace(table, has_files=given("file_name"))
+    table = Results(
+        name,
+        {column: Text(np.concatenate(codes[k]), list(known[k])) for column, k in keys.items()},
+        {"corners": numbers.numbers()[:4], SCORE.name: numbers.numbers()[4]},
+        has_files=FILE in codes,
+    )
+    corners_from_sides(table)
+    return table
 
 
 def result_classes(table: Results, classes: Classes) -> Results:
@@ -160,17 +250,6 @@ def _named(data: Mapping[str, Any]) -> Any:
         ]
     except (TypeError, KeyError, AttributeError):
         return None
-
-
-def _require_pixel_boxes(table: Results, boxes: np.ndarray) -> None:
-    if (negative := (boxes[2:] < 0).any(axis=0)).any():
-        raise table.refusal(negative.argmax(), "`bbox` has a negative width or height")
-    if 0 < boxes.max(initial=0) <= 1:
-        raise InputError(f"{table.name}: every bbox looks like fractions; COCO's are in pixels.")
-    if (boxes[:2] > 0).any(axis=0).sum() >= 10 and (boxes[2:] > boxes[:2]).all():
-        log.warning(
-            "%s: every bbox looks like two corners, but is read as x, y, width, height.", table.name
-        )
 
 
 def _counted(name: str, values: list[str], classes: Classes) -> tuple[int, ...]:

@@ -19,7 +19,6 @@ from oidet.formats import coco_results, columns, pixels
 from oidet.formats.coco_results import Results
 from oidet.formats.columns import CORNERS, IMAGE, LABEL, SCORE
 from oidet.formats.image_names import ImageNames
-from oidet.formats.json_file import read_json
 from oidet.formats.table import Column, Source, Table, read_table
 from oidet.ragged import offsets_of, sorting
 
@@ -41,7 +40,7 @@ def read_prediction_table(source: PredictionSource) -> Table:
     if isinstance(source, list):
         return coco_results.parse_results(source, "predictions")
     if isinstance(source, str | PathLike) and coco_results.is_json(Path(source)):
-        return coco_results.parse_results(read_json(Path(source)), str(source))
+        return coco_results.read_results(Path(source))
     layouts = (IMAGE, LABEL, SCORE, *CORNERS, *pixels.SIZE), (IMAGE, _STRING)
     return read_table(source, "predictions", *layouts)
 

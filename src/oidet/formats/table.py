@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, reduce
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -43,12 +44,14 @@ class Table:
     file: Delimited | None = None
     counts: list[np.ndarray] = field(default_factory=list)
     """Where a column has `parts`: for each block, how many rows each of the file's rows became."""
+    skipped: int = 0
+    """Where this is a piece of a file: the file's data rows before it."""
 
     def refusal(self, row: int | np.integer, cause: str) -> InputError:
         """An error about a data row, numbered as an editor would; by position if in memory."""
         if self.counts:
             row = np.searchsorted(np.concatenate(self.counts).cumsum(), row, side="right")
-        number = self.file.line_of(int(row)) if self.file else row
+        number = self.file.line_of(self.skipped + int(row)) if self.file else row
         return InputError(f"{self.name}, row {number}: {cause}.")
 
     def finite(self, values: np.ndarray, column: Column) -> np.ndarray:
@@ -82,20 +85,43 @@ def read_table(
         columns, batches = found, _memory_batches(name, source, found)
     table = Table(name, {}, {}, file)
     _collect(table, list(columns.values()), batches, blocks)
-    last = columns.get(len(file.header) - 1) if file else None
-    could_be_cut = last and last.required and (last.number or last.may_be_empty)
-    if file and could_be_cut and not file.ends_with_line_break():
-        log.warning("%s: the last row has no line break; check that it is not truncated.", name)
+    if file:
+        _warn_if_cut(file, columns)
     return table
+
+
+def table_pieces(path: Path, *layouts: Sequence[Column]) -> Iterator[Table]:
+    """Like `read_table`, as consecutive tables of a few megabytes each."""
+    file, columns = _open(path, layouts, header_optional=False)
+    if not file:
+        return
+    batches, done = _file_batches(file, columns), 0
+    while True:
+        table = Table(str(path), {}, {}, file, skipped=done)
+        if not _collect(table, list(columns.values()), islice(batches, 1), 1):
+            return _warn_if_cut(file, columns)
+        done += sum(map(len, table.counts)) or len(next(iter(table.text.values())).codes)
+        yield table
+
+
+def _warn_if_cut(file: Delimited, columns: dict[int, Column]) -> None:
+    last = columns.get(len(file.header) - 1)
+    could_be_cut = last and last.required and (last.number or last.may_be_empty)
+    if could_be_cut and not file.ends_with_line_break():
+        log.warning(
+            "%s: the last row has no line break; check that it is not truncated.", file.path
+        )
 
 
 def _collect(
     table: Table, columns: list[Column], batches: Iterator[dict[str, pa.Array]], blocks: int
-) -> None:
+) -> bool:
+    """Fill `table`, and say whether there was a batch."""
     stacks: dict[str, list[Column]] = {}
     for column in (part for whole in columns for part in whole.parts or [whole]):
         stacks.setdefault(column.stack or column.name, []).append(column)
     collectors = {name: Collector(len(stack), blocks) for name, stack in stacks.items()}
+    batch = None
     try:
         for batch in batches:
             if COUNTS in batch:
@@ -117,6 +143,7 @@ def _collect(
             text = table.text[name] = collectors[name].text()
             if not stack[0].may_be_empty and "" in text.values:
                 raise table.refusal(text.first_row(text.values.index("")), f"{name} is missing")
+    return batch is not None
 
 
 @lru_cache(1024)  # looking for a header tries each column's names on many lines
