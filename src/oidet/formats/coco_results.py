@@ -17,7 +17,7 @@ from oidet.errors import InputError
 from oidet.formats import json_list
 from oidet.formats.collector import Collector, Text
 from oidet.formats.columns import IMAGE, LABEL, SCORE
-from oidet.formats.delimited import BLOCK_BYTES, opened
+from oidet.formats.delimited import opened
 from oidet.formats.image_names import as_text
 from oidet.formats.json_file import read_json
 from oidet.formats.table import Table
@@ -55,7 +55,7 @@ def parse_results(data: Any, name: str) -> Results:
 
 
 def read_results(path: Path) -> Results:
-    blocks = 1 + (path.stat().st_size // BLOCK_BYTES if path.is_file() else 0)
+    blocks = 1 + (path.stat().st_size // json_list.BLOCK_BYTES if path.is_file() else 0)
     return _joined(str(path), result_pieces(path), blocks)
 
 

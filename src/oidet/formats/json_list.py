@@ -17,9 +17,13 @@ import pyarrow.csv
 
 from oidet.formats import delimited
 
+BLOCK_BYTES = 4 << 20
 _START = re.compile(rb"(\xef\xbb\xbf)?\s*\[(?=\s*\{)")
-_LAST_GAP = re.compile(rb"(?s).*\}\s*,(?=\s*\{)")
-_AS_TABLE = bytes.maketrans(b":[]{}\n\r\t", b",,,,\n   ")
+_LAST_GAP = re.compile(rb"(?s).*\}(?=\s*,\s*\{)")
+_DISTINCT = pa.dictionary(pa.int32(), pa.binary())
+_AS_TABLE = bytes.maketrans(b":}{[]\n\r", b",\n" + b"\t" * 5)
+"""Arrow passes over tabs around a number. JSON allows none in a string, so a string that this has
+changed does not pass for another."""
 
 
 class Irregular(Exception):
@@ -34,28 +38,27 @@ class Coded(NamedTuple):
 
 
 def blocks(path: Path) -> Iterator[bytes]:
-    """Runs of entries, without the commas between the runs or the list's brackets. A cut that
-    falls inside an entry leaves a block that neither `entries` nor `columns` accepts."""
+    """Runs of entries, each run with a comma before it. A cut that falls inside an entry leaves a
+    block that `entries` does not accept."""
     with delimited.opened(path) as stream:
-        rest = stream.read(delimited.BLOCK_BYTES)
+        rest = stream.read(4096)
         if not (start := _START.match(rest)):
             raise Irregular
-        rest = rest[start.end() :]
-        while more := stream.read(delimited.BLOCK_BYTES):
-            if gap := _LAST_GAP.match(rest):
-                yield rest[: gap.end() - 1]
-                rest = rest[gap.end() :]
-            elif len(rest) > delimited.MAX_LINE_BYTES:
+        rest = b"," + rest[start.end() :]
+        while more := memoryview(stream.read_buffer(BLOCK_BYTES)):
+            if gap := _LAST_GAP.match(more):
+                yield rest + more[: gap.end()]
+                rest = bytes(more[gap.end() :])
+            elif len(rest := rest + more) > delimited.MAX_LINE_BYTES:
                 raise Irregular
-            rest += more
         if not (rest := rest.rstrip()).endswith(b"]"):
             raise Irregular
-        yield rest[:-1]
+        yield rest[:-1].rstrip()
 
 
 def entries(block: bytes) -> list[Any]:
     try:
-        return json.loads(b"[%b]" % block)
+        return json.loads(b"[%b]" % block.lstrip()[1:])
     except (ValueError, RecursionError):
         raise Irregular from None
 
@@ -65,39 +68,36 @@ def columns(
 ) -> tuple[dict[str, list[np.ndarray]], dict[str, Coded]] | None:
     """For the keys in `numbers`, a column for each number of the value, and for those in `coded`
     their plain values. None unless every entry has the keys of the first, in the same order."""
-    block = block.rstrip()
-    head = block[: block.find(b"}") + 1]
     try:
-        first = json.loads(head)
-    except (ValueError, RecursionError):
-        return None
-    # A row begins with two blank cells, which the comma and the brace before its first key make.
-    key_cells, value_cells, width = [], {}, 2
-    for key, value in first.items():
-        key_cells.append(width)
-        is_list = isinstance(value, list)
-        start = width + 1 + is_list
-        value_cells[key] = range(start, start + (len(value) if is_list else 1))
-        width = value_cells[key].stop + is_list
-    if head.translate(_AS_TABLE).count(b",") + 2 != width or not block.endswith(b"}"):
-        return None
-    if any(isinstance(first.get(key), list) for key in coded):
-        return None
-    wanted = {key: value_cells[key] for key in (*numbers, *coded) if key in first}
-    types = dict.fromkeys(key_cells, pa.binary())
-    for key, cells in wanted.items():
-        kind = pa.float64() if key in numbers else pa.dictionary(pa.int32(), pa.binary())
-        types |= dict.fromkeys(cells, kind)
-    try:
-        table = _read(b"," + block.translate(_AS_TABLE), width, types)
-        if not all(table[cell][1:].equals(table[cell][:-1]) for cell in key_cells):
+        (first,) = entries(block[: block.find(b"}") + 1])
+        # A row is a blank cell before the entry's comma, then each key and the cells of its value.
+        keys, values, width = [], {}, 1
+        for key, value in first.items():
+            keys.append(width)
+            values[key] = range(width + 1, width + 1 + (len(value) if type(value) is list else 1))
+            width = values[key].stop
+        wanted = {key: values[key] for key in (*numbers, *coded) if key in first}
+        if any(type(first.get(key)) is list for key in coded) or not block.endswith(b"}"):
+            return None
+        types = dict.fromkeys(keys, pa.binary())
+        for key, cells in wanted.items():
+            types |= dict.fromkeys(cells, pa.float64() if key in numbers else _DISTINCT)
+        table = _read(block.translate(_AS_TABLE), width, types)
+        if not all(map(_all_alike, (table[cell] for cell in keys))):
             return None
         return (
             {k: [np.from_dlpack(table[i]) for i in c] for k, c in wanted.items() if k in numbers},
             {key: _coded(table[cells[0]]) for key, cells in wanted.items() if key in coded},
         )
-    except (ValueError, Irregular):
+    except (ValueError, AttributeError, Irregular):
         return None
+
+
+def _all_alike(cells: pa.Array) -> bool:
+    """A file's first entry may have other space before it than the rest."""
+    return len({cell.strip() for cell in cells[:2].to_pylist()}) == 1 and cells[2:].equals(
+        cells[1:-1]
+    )
 
 
 def _read(text: bytes, width: int, types: dict[int, pa.DataType]) -> dict[int, pa.Array]:
@@ -117,7 +117,7 @@ def _read(text: bytes, width: int, types: dict[int, pa.DataType]) -> dict[int, p
 
 
 def _coded(cells: pa.DictionaryArray) -> Coded:
-    values = entries(b",".join(cells.dictionary.to_pylist()))
+    values = entries(b"," + b",".join(cells.dictionary.to_pylist()))
     if len(values) != len(cells.dictionary):
         raise Irregular
     return Coded(np.from_dlpack(cells.indices), values)
