@@ -173,8 +173,11 @@ def test_lvis_labels_are_read_and_the_difference_is_said(oidet_command):
         data["images"][0] |= {"neg_category_ids": [3], "not_exhaustive_category_ids": [1]}
 
     coco("d/val2017", "d/lvis.json", STEMS, change=federate)
-    assert "AP is not LVIS's" in oidet_command(*CHECK, "dataset.val_split=lvis.json")
-    assert [c.tolist() for c in whole("lvis.json").validation().labels()] == [[0], [2], [ABSENT]]
+    splits = ("dataset.train_split=lvis.json", "dataset.val_split=lvis.json")
+    printed = oidet_command("check", "dataset=coco", "dataset.root=d", *splits)
+    assert "AP is not LVIS's unless you set dataset=lvis" in printed
+    split = Dataset("coco", "d", "lvis.json", "lvis.json").validation()
+    assert [c.tolist() for c in split.labels()] == [[0], [2], [ABSENT]]
 
 
 def test_spellings_merge_with_a_warning_or_stay_apart(oidet_command):

@@ -23,8 +23,9 @@ from oidet.ragged import Ragged, gather, offsets_of, run_starts, sorting
 GROUP, DIFFICULT = 1, 2
 """Bits of `box_flags`. COCO's crowd regions are groups."""
 
-ABSENT, PRESENT, IMPLIED_ABSENT = 0, 1, 2
-"""Values of `label_value`. The last stands in for an absent ancestor that a subset left out."""
+ABSENT, PRESENT, IMPLIED_ABSENT, NOT_EXHAUSTIVE = 0, 1, 2, 3
+"""Values of `label_value`. The third stands in for an absent ancestor that a subset left out. The
+last is LVIS's, for a class of which the image has objects without a box."""
 
 COLUMNS = (
     "ids",
@@ -226,6 +227,13 @@ class Annotations:
 
     def labels(self) -> Labels:
         return Labels(_owners(self.label_offsets), self.label_class, self.label_value)
+
+    def labelled(self, images: np.ndarray, value: int) -> np.ndarray:
+        """(images, classes): whether the class has an image-level label of this value there."""
+        owner, rows = gather(self.label_offsets, images)
+        table, chosen = np.zeros((len(images), len(self.classes)), bool), self.label_value[rows]
+        table[owner[chosen == value], self.label_class[rows[chosen == value]]] = True
+        return table
 
     @cached_property
     def class_images(self) -> Ragged:

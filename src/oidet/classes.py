@@ -41,6 +41,8 @@ class Classes:
     """(child, parent) indices. A class may have several parents."""
     numbers: tuple[int, ...] = ()
     """COCO's category ids, where the data came with them."""
+    frequencies: tuple[str, ...] = ()
+    """For LVIS alone: each class's `r`, `c` or `f`, or nothing where its file does not say."""
 
     def __post_init__(self) -> None:
         if len(self.ids) > MAX_CLASSES:
@@ -57,7 +59,8 @@ class Classes:
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Classes":
         edges = tuple((child, parent) for child, parent in plain["edges"])
-        return cls(tuple(plain["ids"]), tuple(plain["names"]), edges, tuple(plain["numbers"]))
+        more = (tuple(plain["numbers"]), tuple(plain.get("frequencies", ())))
+        return cls(tuple(plain["ids"]), tuple(plain["names"]), edges, *more)
 
     def to_plain(self) -> dict[str, Any]:
         return asdict(self)
@@ -134,6 +137,7 @@ class Classes:
             tuple(self.names[i] for i in new),
             tuple((new[a], new[b]) for a, b in self.edges if a in new and b in new),
             tuple(self.numbers[i] for i in new if self.numbers),
+            tuple(self.frequencies[i] for i in new if self.frequencies),
         )
 
     @cached_property

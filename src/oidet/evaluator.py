@@ -46,8 +46,8 @@ def score(
 
     Each table is a path, a DataFrame, or a mapping from column names to arrays. `boxes` may also be
     a dataset, as for `read_truth`, and `predictions` COCO results, as a path or a list. The
-    protocol is by default `voc` for a dataset in which every object has a box, and otherwise
-    `official`. `expand_predictions` overrides whether it copies predictions to their ancestors.
+    protocol is by default `voc` for a dataset in which every object has a box, `lvis` for LVIS, and
+    otherwise `official`. `expand_predictions` overrides whether it copies predictions to ancestors.
     Raises `InputError` for what cannot be scored rightly; warnings go to the `oidet` logger.
     """
     inputs = read_inputs(
@@ -102,7 +102,10 @@ def read_inputs(
         reading = pool.submit(read_prediction_table, predictions)
         source = opener()
     table = reading.result()
-    if protocol is None and source.exhaustive:
+    is_lvis = bool(source.annotations.classes.frequencies)
+    if protocol is None and is_lvis:
+        rules = choose_protocol("lvis", iou, expand)
+    elif protocol is None and source.exhaustive:
         rules = choose_protocol("voc", iou, expand)
         log.info("Every object has a box here, so choose %s; voc is the default.", _FULLY_LABELLED)
     if source.unsized:
@@ -110,7 +113,7 @@ def read_inputs(
             raise source.unsized
         for column in pixels.SIZE:
             table.text.pop(column.name, None)
-    if source.exhaustive and not isinstance(table, Results):
+    if (source.exhaustive or is_lvis) and not isinstance(table, Results):
         table = with_numbers_named(table, source.annotations.classes)
     truth = source.sized() if rules.coco or has_pixels(table) else source.annotations
     detections = detections_in(table, truth, all_classes_known=source.all_classes_known)
@@ -145,6 +148,12 @@ def _warn_of_protocol(source: Truth, truth: Annotations, protocol: Protocol) -> 
         )
     else:
         warn_without_labels(truth, protocol)
+    if truth.classes.frequencies and not protocol.lvis:
+        log.warning(
+            "These boxes are labelled like LVIS, and `%s` does not give LVIS's AP. Use --protocol "
+            "lvis for that.",
+            protocol.name,
+        )
     if source.lacks_hierarchy and not protocol.exhaustive and _is_open_images(truth):
         log.warning("Scoring Open Images without --hierarchy, so no box counts for its ancestors.")
     if protocol.coco and not (len(truth.sizes) and (truth.sizes > 0).all()):

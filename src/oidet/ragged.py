@@ -30,6 +30,23 @@ def sorting(values: np.ndarray) -> np.ndarray | slice:
     return slice(None) if (values[1:] >= values[:-1]).all() else np.argsort(values, kind="stable")
 
 
+def best_of_each(owner: np.ndarray, score: np.ndarray, limit: int) -> np.ndarray:
+    """Whether each item is among the `limit` best of its list. Of equals, the earlier wins."""
+    kept, lengths = np.ones(len(owner), bool), np.bincount(owner)
+    if not (lengths > limit).any():
+        return kept
+    # Narrow keys sort by radix.
+    order = np.argsort(owner.astype(np.min_scalar_type(len(lengths))), kind="stable")
+    for end, length in zip(
+        lengths.cumsum()[lengths > limit], lengths[lengths > limit], strict=True
+    ):
+        scores = score[items := order[end - length : end]]
+        least = np.partition(scores, -limit)[-limit]
+        kept[items[scores < least]] = False
+        kept[items[scores == least][limit - np.count_nonzero(scores > least) :]] = False
+    return kept
+
+
 class Ragged(NamedTuple):
     offsets: np.ndarray
     items: np.ndarray

@@ -99,6 +99,7 @@ class RunDirectory:
                 box_label=evidence.box_label,
                 images=evidence.images,
                 **evidence.matches._asdict(),
+                **({} if evidence.grades is None else {"grades": evidence.grades}),
             )
 
     def evidence(self) -> Evidence:
@@ -110,6 +111,7 @@ class RunDirectory:
                     saved["box_image"],
                     saved["box_label"],
                     Matches(*(saved[name] for name in Matches._fields)),
+                    saved.get("grades"),
                 )
         except (OSError, ValueError, KeyError, EOFError, BadZipFile):
             raise InputError(f"{self.path} has no readable matches.npz; was it scored?") from None

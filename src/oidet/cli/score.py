@@ -55,7 +55,11 @@ def _parse(arguments: list[str]) -> Namespace:
     add("--hierarchy", **files, help="Google's hierarchy JSON, or nested class names")
     add("--classes", **files, help="class ids and names")
     add("--exact-names", action="store_true", help="keep classes such as Q and q apart")
-    add("--protocol", choices=PROTOCOLS, help="default: voc for VOC, COCO and YOLO; else official")
+    add(
+        "--protocol",
+        choices=PROTOCOLS,
+        help="default: lvis for LVIS; voc for VOC, COCO and YOLO; else official",
+    )
     add("--iou", type=float, default=0.5, help="default: 0.5")
     add("--expand-predictions", action=BooleanOptionalAction, help="copy predictions to ancestors")
     add("--all-classes", action="store_true", help="print every class, however many")

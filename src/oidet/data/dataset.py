@@ -92,7 +92,7 @@ class Dataset:
 
     @property
     def protocol(self) -> str:
-        return "voc" if self.exhaustive else "mmdet"
+        return self.layout.protocol or ("voc" if self.exhaustive else "mmdet")
 
     @property
     def lacks_boxes(self) -> bool:

@@ -6,7 +6,8 @@ from pathlib import Path
 from oidet.annotations import Annotations
 from oidet.data.dataset import AUTO, Dataset
 from oidet.data.holdout import HELD_OUT
-from oidet.data.layouts.coco import COCO
+from oidet.data.layouts.coco import COCO, labelled_like_lvis
+from oidet.data.layouts.lvis import LVIS
 from oidet.errors import InputError
 from oidet.formats.coco import read_coco
 from oidet.problem import summaries
@@ -28,14 +29,15 @@ def dataset_at(path: Path, split: str | None = None, *, exact_names: bool = Fals
         raise InputError(f"{path} is one split. To choose another, give the dataset's folder.")
     root = path.parent.parent if path.parent.name.lower() == "annotations" else path.parent
     name = path.relative_to(root).as_posix()
-    return Dataset(COCO(), str(root), name, split or name)
+    return Dataset(LVIS() if labelled_like_lvis(path) else COCO(), str(root), name, split or name)
 
 
 def open_split(path: Path, split: str | None = None, *, exact_names: bool = False) -> Annotations:
     """The annotations of `dataset_at`."""
     dataset = dataset_at(path, split, exact_names=exact_names)
     # A lone file may lie anywhere, so the folders around it are searched only if that is needed.
-    if _is_json(path) and not split and (truth := read_coco(path)).sizes.all():
+    lvis = isinstance(dataset.layout, LVIS)
+    if _is_json(path) and not split and (truth := read_coco(path, lvis=lvis)).sizes.all():
         for line in summaries(truth.problems):
             log.warning(line)
         return truth

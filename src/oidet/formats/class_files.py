@@ -133,7 +133,8 @@ def with_parents(classes: Classes, tree: Tree) -> Classes:
         )
     first = max(classes.numbers, default=0) + 1
     numbers = classes.numbers and (*classes.numbers, *range(first, first + len(new)))
-    return with_hierarchy(Classes(classes.ids + new, classes.names + new, (), numbers), tree)
+    bands = classes.frequencies and classes.frequencies + ("",) * len(new)
+    return with_hierarchy(Classes(classes.ids + new, classes.names + new, (), numbers, bands), tree)
 
 
 def with_hierarchy(classes: Classes, tree: Tree) -> Classes:

@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,6 +15,7 @@ from oidet.annotations import (
     ABSENT,
     GROUP,
     NO_LABELS,
+    NOT_EXHAUSTIVE,
     Annotations,
     Boxes,
     Labels,
@@ -22,18 +25,24 @@ from oidet.annotations import (
 from oidet.classes import Classes, spelling
 from oidet.errors import InputError
 from oidet.formats.columns import MAX_ID_LENGTH
+from oidet.formats.delimited import opened
 from oidet.formats.image_names import as_text
 from oidet.formats.json_file import read_json
 from oidet.problem import LEFT_OUT, MERGED, UNREAD, Problem, nothing_usable
 
 Entry = dict[str, Any]
+_OUTLINE = re.compile(rb'"segmentation": ?\[\[[^"]*\]\]')
+_LVIS_LISTS = {"neg_category_ids": ABSENT, "not_exhaustive_category_ids": NOT_EXHAUSTIVE}
 
 
-def read_coco(path: Path, *, placeholders: bool = True, boxless: bool = False) -> Annotations:
+def read_coco(
+    path: Path, *, placeholders: bool = True, boxless: bool = False, lvis: bool = False
+) -> Annotations:
     """A class's id is its name, which unlike its number means the same in every dataset. An
     image's id is its file's stem. Without `placeholders`, a first category that is only the
-    others' supercategory is no class. With `boxless`, a test split's list of images will do."""
-    data = read_json(path)
+    others' supercategory is no class. With `boxless`, a test split's list of images will do.
+    `lvis` reads all that LVIS adds to the format."""
+    data = _parsed(path)
     if not isinstance(data, dict) or not data.get("images"):
         raise InputError(f"{path} is not a COCO instances file: it has no `images`.")
     for key in ("images", "categories", "annotations"):
@@ -46,22 +55,19 @@ def read_coco(path: Path, *, placeholders: bool = True, boxless: bool = False) -
     files = [_file(entry) for entry in images]
     stems = [PurePosixPath(file).stem for file in files]
     ids = stems if len(set(stems)) == len(stems) else files
+    if lvis:  # version 0.5 has the file names of COCO 2014 beside the addresses of 2017's photos
+        files = [_file_at(entry) or file for entry, file in zip(images, files, strict=True)]
     image_of = {as_text(entry["id"]): i for i, entry in enumerate(images)}
     classes, class_of = _classes(path, data, placeholders, problems)
+    if lvis:
+        classes = replace(classes, frequencies=_frequencies(path, data, classes, class_of))
 
-    rows, areas = [], []
-    for place, row in enumerate(data["annotations"]):
-        image = None
-        try:
-            image = _find(row, "image_id", image_of)
-            rows.append((image, _find(row, "category_id", class_of), _box(row), _flags(row)))
-            areas.append(_number(row.get("area")))
-        except InputError as error:
-            detail = f"{path}, annotations[{place}]: {error}"
-            problems.append(Problem(LEFT_OUT, "" if image is None else ids[image], detail))
+    rows = data["annotations"]
+    boxes = _regular_boxes(rows, image_of, class_of)
+    if boxes is None:
+        rows, boxes = _usable_boxes(path, rows, ids, image_of, class_of, problems)
     if not rows and not boxless:
         raise nothing_usable(path, problems)
-    boxes = Boxes.of(rows)
     if rows and boxes.corners.max() <= 1:
         raise InputError(f"{path}: every bbox looks like fractions; COCO's are in pixels.")
     sizes = np.array([[_number(entry.get(k)) for k in ("width", "height")] for entry in images])
@@ -72,13 +78,60 @@ def read_coco(path: Path, *, placeholders: bool = True, boxless: bool = False) -
         classes,
         as_bytes(ids),
         boxes,
-        _verified_absent(path, images, class_of, problems),
+        _labels(path, images, class_of, lvis, problems),
         as_bytes(files),
         sizes=sizes,
         source_ids=as_bytes([json.dumps(entry["id"]) for entry in images]),
-        box_areas=np.array(areas),
+        box_areas=np.array([_number(row.get("area")) for row in rows]),
     )
     return replace(split, problems=tuple(problems))
+
+
+def _parsed(path: Path) -> Any:
+    """Outlines are nine tenths of a file, and are needed only where an object has no bbox."""
+    with opened(path) as stream, suppress(ValueError, RecursionError, LookupError, TypeError):
+        data = json.loads(_OUTLINE.sub(b'"segmentation":0', stream.read()))
+        if all(row["bbox"] for row in data["annotations"]):
+            return data
+    return read_json(path)
+
+
+def _regular_boxes(
+    rows: list[Any], image_of: dict[str, int], class_of: dict[str, int]
+) -> Boxes | None:
+    """A column at a time, which is several times as fast. None if any row needs a closer look."""
+    try:
+        boxes = Boxes(
+            np.array([image_of[str(row["image_id"])] for row in rows]),
+            np.array([class_of[str(row["category_id"])] for row in rows]),
+            np.array([row["bbox"] for row in rows], float),
+            np.array([(0, GROUP)[(0, 1).index(row.get("iscrowd", 0))] for row in rows]),
+        )
+    except (LookupError, TypeError, ValueError, OverflowError):
+        return None
+    return boxes if boxes.corners.shape[1:] == (4,) and np.isfinite(boxes.corners).all() else None
+
+
+def _usable_boxes(
+    path: Path,
+    rows: list[Any],
+    ids: list[str],
+    image_of: dict[str, int],
+    class_of: dict[str, int],
+    problems: list[Problem],
+) -> tuple[list[Entry], Boxes]:
+    """The rows that can be used, and their boxes."""
+    usable, boxes = [], []
+    for place, row in enumerate(rows):
+        image = None
+        try:
+            image = _find(row, "image_id", image_of)
+            boxes.append((image, _find(row, "category_id", class_of), _box(row), _flags(row)))
+            usable.append(row)
+        except InputError as error:
+            detail = f"{path}, annotations[{place}]: {error}"
+            problems.append(Problem(LEFT_OUT, "" if image is None else ids[image], detail))
+    return usable, Boxes.of(boxes)
 
 
 def _field(entry: Any, key: str) -> Any:
@@ -123,9 +176,14 @@ def _flags(row: Entry) -> int:
 
 
 def _file(image: Entry) -> str:
-    if not image.get("file_name") and image.get("coco_url"):  # LVIS gives nothing else
-        return "/".join(str(image["coco_url"]).split("/")[-2:])
+    if not image.get("file_name") and (file := _file_at(image)):  # LVIS gives nothing else
+        return file
     return str(_field(image, "file_name")).strip().replace("\\", "/")
+
+
+def _file_at(image: Entry) -> str:
+    """The folder and name in the photo's address, if it has one."""
+    return "/".join(str(image.get("coco_url") or "").split("/")[-2:])
 
 
 def _images(path: Path, entries: list[Any], problems: list[Problem]) -> list[Entry]:
@@ -176,8 +234,10 @@ def _classes(
         keys |= {as_text(entry["id"]): number, str(number): number}
 
     # Roboflow starts with a category for the whole project, which may be named like a real one.
-    rows = (row for row in data["annotations"] if isinstance(row, dict))
-    used = {keys.get(as_text(row.get("category_id"))) for row in rows}
+    def used(number: int) -> bool:
+        rows = (row for row in data["annotations"] if isinstance(row, dict))
+        return any(keys.get(as_text(row.get("category_id"))) == number for row in rows)
+
     below: dict[str, list[int]] = {}
     for number, parent in parents.items():
         below.setdefault(parent, []).append(number)
@@ -186,12 +246,12 @@ def _classes(
             continue
         children = [n for n in below.get(spelling(name), []) if n in names]
         if twins := [n for n in children if spelling(names[n]) == spelling(name)]:
-            keys = {key: twins[0] if n == number else n for key, n in keys.items()}
-            if number in used:
+            if used(number):
                 detail = f"{path}: categories {number} and {twins[0]} are both {name!r}"
                 problems.append(Problem(MERGED, "", detail))
+            keys = {key: twins[0] if n == number else n for key, n in keys.items()}
             del names[number]
-        elif children and not placeholders and number == 0 and number not in used:
+        elif children and not placeholders and number == 0 and not used(number):
             del names[number]
 
     uses = Counter(map(spelling, names.values()))
@@ -201,25 +261,48 @@ def _classes(
     return classes, {key: index[number] for key, number in keys.items() if number in index}
 
 
-def _verified_absent(
-    path: Path, images: list[Entry], class_of: dict[str, int], problems: list[Problem]
+def _frequencies(
+    path: Path, data: Entry, classes: Classes, class_of: dict[str, int]
+) -> tuple[str, ...]:
+    """LVIS states them, since they go by the training split whichever split this is."""
+    bands = [""] * len(classes)
+    for entry in data["categories"]:
+        if isinstance(entry, dict) and (key := as_text(entry.get("id"))) in class_of:
+            band = str(entry.get("frequency") or "").strip().lower()
+            if band not in ("", "r", "c", "f", "rare", "common", "frequent"):
+                raise InputError(
+                    f"{path}: category {key} has the frequency {band[:40]!r}; it must be r, c or f."
+                )
+            bands[class_of[key]] = band[:1]
+    return tuple(bands)
+
+
+def _labels(
+    path: Path, images: list[Entry], class_of: dict[str, int], lvis: bool, problems: list[Problem]
 ) -> Labels:
-    """LVIS boxes only some classes on each image, and lists those that were found to be absent."""
-    if not any("neg_category_ids" in e or "not_exhaustive_category_ids" in e for e in images):
+    """LVIS boxes only some classes on each image. It lists those that were found to be absent, and
+    those of which not every object has a box."""
+    if not any(key in entry for entry in images for key in _LVIS_LISTS):
+        if lvis:
+            raise InputError(
+                f"{path} is not LVIS: no image has neg_category_ids. Set dataset=coco."
+            )
         return NO_LABELS
-    detail = (
-        f"{path} is labelled like LVIS. Its neg_category_ids are read as image-level labels, but "
-        "not_exhaustive_category_ids are not, and a run scores every class on every image, so "
-        "its AP is not LVIS's"
-    )
-    problems.append(Problem(UNREAD, "", detail))
+    if not lvis:
+        detail = (
+            f"{path} is labelled like LVIS. Its neg_category_ids are read as image-level labels, "
+            "but not_exhaustive_category_ids are not, and a run scores every class on every image, "
+            "so its AP is not LVIS's unless you set dataset=lvis"
+        )
+        problems.append(Problem(UNREAD, "", detail))
     rows = []
-    for image, entry in enumerate(images):
-        absent = entry.get("neg_category_ids") or []
-        for key in map(as_text, absent if isinstance(absent, list) else [absent]):
-            if key in class_of:
-                rows.append((image, class_of[key], ABSENT))
-            else:
-                detail = f"{path}: image {entry['id']} has the unknown neg_category_id {key[:40]}"
-                problems.append(Problem(LEFT_OUT, "", detail))
+    for name, value in list(_LVIS_LISTS.items())[: 2 if lvis else 1]:
+        for image, entry in enumerate(images):
+            listed = entry.get(name) or []
+            for key in map(as_text, listed if isinstance(listed, list) else [listed]):
+                if key in class_of:
+                    rows.append((image, class_of[key], value))
+                else:
+                    detail = f"{path}: image {entry['id']} has the unknown {name[:-1]} {key[:40]}"
+                    problems.append(Problem(LEFT_OUT, "", detail))
     return Labels(*np.array(rows, int).reshape(-1, 3).T)

@@ -11,6 +11,7 @@ from oidet.annotations import Annotations, Detections
 from oidet.scoring.bootstrap import Evidence
 from oidet.scoring.costs import costs
 from oidet.scoring.frequency import Frequencies
+from oidet.scoring.lvis import lvis_evidence
 from oidet.scoring.matching import Matches, counted_boxes, match
 from oidet.scoring.mistakes import MISSED, Diagnosis, diagnose
 from oidet.scoring.protocols import Protocol
@@ -64,6 +65,8 @@ class Findings:
             return None
 
     def evidence(self) -> Evidence:
+        if self.protocol.lvis:
+            return lvis_evidence(self.truth, self.detections, self.images)
         scored = self.images[self.protocol.scores_images(self.truth, self.images)]
         boxes = counted_boxes(self.truth, scored, self.protocol)
         return Evidence(self.truth.classes.ids, scored, *boxes, self.matches)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oidet.ragged import Ragged, offsets_of
+from oidet.scoring.coco import RECALLS
 from oidet.scoring.matching import Matches
 from oidet.scoring.result import average_precision, ranking, rows_by_class
 from oidet.threads import prefetched
@@ -24,6 +25,9 @@ class Evidence(NamedTuple):
     box_image: np.ndarray
     box_label: np.ndarray
     matches: Matches
+    grades: np.ndarray | None = None
+    """Where AP is COCO's mean over thresholds, (match, threshold): 1 for a hit, 0 for a false
+    positive, and -1 where it is ignored."""
 
 
 def resample_counts(images: np.ndarray, resamples: int, rng: np.random.Generator) -> np.ndarray:
@@ -59,22 +63,36 @@ def weighted_aps(
     by_label = np.argsort(evidence.box_label, kind="stable")
     boxes = Ragged(offsets_of(evidence.box_label, classes), evidence.box_image[by_label])
 
-    def prepare(label: int) -> tuple[np.ndarray, np.ndarray, csr_array]:
-        """The images of the boxes and of the hits; and a matrix that sums the weights of the
-        predictions from one hit to the next."""
+    def prepare(label: int) -> tuple[np.ndarray, list[tuple[np.ndarray, csr_array]]]:
+        """The images of the boxes, and a curve for each threshold."""
         rows = by_class.of(label)[ranking(matches.score[by_class.of(label)])]
-        hits, images = np.flatnonzero(matches.hit[rows]), matches.image[rows]
-        parts = (np.ones(len(rows), np.int32), images, np.append(0, hits + 1))
-        return boxes.of(label), images[hits], csr_array(parts, (len(hits), width))
+        grades = [matches.hit[rows]] if evidence.grades is None else evidence.grades[rows].T
+        return boxes.of(label), [curve(matches.image[rows[g >= 0]], g[g >= 0]) for g in grades]
 
-    def class_aps(block: np.ndarray, entry: tuple[np.ndarray, np.ndarray, csr_array]) -> np.ndarray:
-        total = block[entry[0]].sum(axis=0, dtype=float)
-        # NumPy accumulates quickly only along contiguous memory.
-        found, seen = (
-            np.asfortranarray(x).cumsum(axis=0) for x in (block[entry[1]], entry[2] @ block)
-        )
-        precision = found / np.maximum(seen, 1)
-        return average_precision(found, precision, np.where(total, total, np.nan), False)
+    def curve(images: np.ndarray, hit: np.ndarray) -> tuple[np.ndarray, csr_array]:
+        """The images of the hits; and a matrix that sums the weights of the predictions from one
+        hit to the next."""
+        hits = np.flatnonzero(hit)
+        parts = (np.ones(len(images), np.int32), images, np.append(0, hits + 1))
+        return images[hits], csr_array(parts, (len(hits), width))
+
+    def class_aps(
+        block: np.ndarray, entry: tuple[np.ndarray, list[tuple[np.ndarray, csr_array]]]
+    ) -> np.ndarray:
+        total, aps = block[entry[0]].sum(axis=0, dtype=float), []
+        total[total == 0] = np.nan
+        for hit_images, sums in entry[1]:
+            # NumPy accumulates quickly only along contiguous memory.
+            found, seen = (
+                np.asfortranarray(x).cumsum(axis=0) for x in (block[hit_images], sums @ block)
+            )
+            precision = found / np.maximum(seen, 1)
+            if evidence.grades is None:
+                return average_precision(found, precision, total, False)
+            # The area under an envelope that is read at 101 recalls, with those as its steps.
+            reached = RECALLS.searchsorted(found / total, side="right")
+            aps.append(average_precision(reached, precision, len(RECALLS), False))
+        return np.where(np.isnan(total), np.nan, np.mean(aps, axis=0))
 
     prepared = [prepare(evidence.class_ids.index(class_id)) for class_id in class_ids]
     blocks = (block[:width].astype(np.int32) for block in counts)

@@ -4,6 +4,7 @@ Unlike in the other protocols, a prediction whose best box is taken falls back t
 So predictions take turns, but each turn serves every image, class, size and threshold at once.
 """
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -23,17 +24,33 @@ MOST = 100
 SIZES = {"": (0, 1e10), "_small": (0, 32**2), "_medium": (32**2, 96**2), "_large": (96**2, 1e10)}
 """Ranges of area in square pixels. Both ends belong to a range."""
 _NOMINAL_SIDE = 1000.0
+_ONE_SIZE = (1 << len(THRESHOLDS)) - 1
+_REACHED = ((1 << np.arange(len(THRESHOLDS) + 1)) - 1) * sum(
+    1 << size * len(THRESHOLDS) for size in range(len(SIZES))
+)
+"""For an overlap that reaches n thresholds, their bits in every size."""
 
 
-class _Outcomes(NamedTuple):
+class Outcomes(NamedTuple):
+    """What became of each prediction that took part."""
+
     image: np.ndarray
     label: np.ndarray
     score: np.ndarray
+    row: np.ndarray
+    """The row among the detections that were matched."""
     turn: np.ndarray
     """The place by score among the predictions of its class on its image."""
     hit: np.ndarray
     ignored: np.ndarray
-    """Like `hit`, a bit for each size and threshold, packed into a row of bytes."""
+    """Like `hit`, a bit for each size and threshold. The lowest is for all sizes at IoU 0.5."""
+
+    @classmethod
+    def join(cls, parts: Iterable["Outcomes"]) -> "Outcomes":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def take(self, rows: np.ndarray) -> "Outcomes":
+        return Outcomes(*(column[rows] for column in self))
 
 
 def coco_result(
@@ -42,44 +59,57 @@ def coco_result(
     """Score `detections` against the true boxes on `images`, by default all. The figures by size
     need `truth.sizes`."""
     images = np.arange(len(truth)) if images is None else images
-    sized = bool(len(truth.sizes) and (truth.sizes[images] > 0).all())
-    sizes = truth.sizes if sized else np.full((len(truth), 2), _NOMINAL_SIDE)
     found = detections.take(sorting(detections.image))
     pieces = [found.take(rows) for rows in chunks(found.image, len(truth.classes))] or [found]
-    parts = prefetched(partial(_match, truth, sizes), pieces)
-    outcomes = _Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
-
-    owner, rows = gather(truth.box_offsets, images)
-    counted = ~_true_boxes(truth, sizes[images[owner]], rows)[1]
-    boxes = np.array(
-        [np.bincount(truth.box_class[rows[c]], minlength=len(truth.classes)) for c in counted]
-    )
-    by_class = Ragged(
-        offsets_of(outcomes.label, len(truth.classes)), np.argsort(outcomes.label, kind="stable")
-    )
-    place = _places(truth)
-
-    def score_class(label: int) -> tuple[ClassResult, dict[str, float]]:
-        rows = by_class.of(label)
-        rows = rows[sorting(place[outcomes.image[rows]])]
-        rows = rows[ranking(outcomes.score[rows])]
-        hit, ignored = (_unpacked(bits[rows]) for bits in (outcomes.hit, outcomes.ignored))
-        figures = _figures(hit, ignored, outcomes.turn[rows], boxes[:, label], sized)
-        names, kept = (truth.classes.ids[label], truth.classes.names[label]), ~ignored[0, 0]
-        score, count = outcomes.score[rows[kept]], int(boxes[0, label])
-        entry = class_result(*names, score, hit[0, 0, kept], count, eleven_points=False)
-        return replace(entry, ap=figures["AP"]), figures
-
-    scored = list(prefetched(score_class, np.flatnonzero(boxes[0]).tolist()))
+    outcomes = Outcomes.join(prefetched(partial(match, truth, photo_sizes(truth)), pieces))
+    classes, figures = [], []
+    for label, own, boxes in by_class(truth, outcomes, images):
+        figures.append(class_aps(own, boxes) | _recalls(own, boxes))
+        classes.append(replace(class_entry(truth, label, own, int(boxes[0])), ap=figures[-1]["AP"]))
     keys = ["AP", "AP50", "AP75", *(f"AP{size}" for size in SIZES if size)]
     keys += ["AR1", "AR10", "AR100", *(f"AR{size}" for size in SIZES if size)]
-    columns = {key: [figures[key] for _, figures in scored if key in figures] for key in keys}
-    means = {key: float(np.mean(values)) if values else None for key, values in columns.items()}
-    classes = tuple(entry for entry, _ in scored)
-    return Result("coco", 0.5, False, len(images), means["AP"] or 0.0, classes, means)
+    means = {key: mean(figures, key) for key in keys}
+    return Result("coco", 0.5, False, len(images), means["AP"] or 0.0, tuple(classes), means)
 
 
-def _places(truth: Annotations) -> np.ndarray:
+def photo_sizes(truth: Annotations) -> np.ndarray:
+    """Overlaps do not depend on a photo's size, so any will do for one that is not known."""
+    sizes = truth.sizes if len(truth.sizes) else np.zeros((len(truth), 2))
+    return np.where(sizes > 0, sizes, _NOMINAL_SIDE)
+
+
+def by_class(
+    truth: Annotations, outcomes: Outcomes, images: np.ndarray
+) -> Iterator[tuple[int, Outcomes, np.ndarray]]:
+    """Each class that has a true box on `images`, with its outcomes by falling score and its
+    number of boxes of each size."""
+    owner, rows = gather(truth.box_offsets, images)
+    counted = unpacked(_true_boxes(truth, photo_sizes(truth)[images[owner]], rows)[1])[..., 0]
+    boxes = np.array(
+        [np.bincount(truth.box_class[rows[c]], minlength=len(truth.classes)) for c in counted.T]
+    )
+    boxes[1:] *= bool(len(truth.sizes) and (truth.sizes[images] > 0).all())
+    order = np.argsort(places(truth)[outcomes.image], kind="stable")
+    order = order[np.argsort(outcomes.label[order], kind="stable")]
+    lists = Ragged(offsets_of(outcomes.label, len(truth.classes)), order)
+    for label in np.flatnonzero(boxes[0]).tolist():
+        rows = lists.of(label)
+        yield label, outcomes.take(rows[ranking(outcomes.score[rows])]), boxes[:, label]
+
+
+def class_entry(truth: Annotations, label: int, own: Outcomes, boxes: int) -> ClassResult:
+    """The class's curve and best F1 at IoU 0.5. Its `ap` is for the caller to replace."""
+    names, kept = (truth.classes.ids[label], truth.classes.names[label]), own.ignored & 1 == 0
+    return class_result(*names, own.score[kept], own.hit[kept] & 1 > 0, boxes, eleven_points=False)
+
+
+def mean(figures: Sequence[dict[str, float]], key: str) -> float | None:
+    """Over the classes that have this figure."""
+    values = [own[key] for own in figures if key in own]
+    return float(np.mean(values)) if values else None
+
+
+def places(truth: Annotations) -> np.ndarray:
     """Each image's place among equal scores, which pycocotools orders by the dataset's ids."""
     ids: list = [truth.source_id(image) for image in range(len(truth))]
     if any(isinstance(image_id, str) for image_id in ids):
@@ -95,19 +125,23 @@ def _in_pixels(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return boxes.round(9)
 
 
-def _outside(area: np.ndarray) -> np.ndarray:
-    return np.array([(area < low) | (area > high) for low, high in SIZES.values()])
+def _sizes_of(area: np.ndarray) -> np.ndarray:
+    """The bits of the sizes that each area belongs to."""
+    bits = np.zeros(len(area), np.int64)
+    for size, (low, high) in enumerate(SIZES.values()):
+        bits[(area >= low) & (area <= high)] |= _ONE_SIZE << size * len(THRESHOLDS)
+    return bits
 
 
 def _true_boxes(
     truth: Annotations, sizes: np.ndarray, rows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """These boxes in pixels, and (size, box): whether a box is left out of that size's figures."""
+    """These boxes in pixels, and the bits of the sizes in whose figures each one counts."""
     boxes = _in_pixels(truth.box_corners[rows], sizes)
     area = boxes[2] * boxes[3]
     if len(truth.box_areas):
         area = np.where(np.isnan(truth.box_areas[rows]), area, truth.box_areas[rows])
-    return boxes, _outside(area) | (truth.box_flags[rows] & (GROUP | DIFFICULT) > 0)
+    return boxes, _sizes_of(area) * (truth.box_flags[rows] & (GROUP | DIFFICULT) == 0)
 
 
 def _overlaps(ours: np.ndarray, theirs: np.ndarray, crowd: np.ndarray) -> np.ndarray:
@@ -120,75 +154,84 @@ def _overlaps(ours: np.ndarray, theirs: np.ndarray, crowd: np.ndarray) -> np.nda
     return np.divide(shared, whole, out=np.zeros_like(shared), where=shared > 0)
 
 
-def _match(truth: Annotations, sizes: np.ndarray, found: Detections) -> _Outcomes:
+def match(truth: Annotations, sizes: np.ndarray, found: Detections, most: int = MOST) -> Outcomes:
+    """Match the `most` best predictions of each class on each of a few whole images."""
     classes = len(truth.classes)
     images, place = np.unique(found.image, return_inverse=True)
     cell = place * classes + found.label
     order = np.lexsort((-found.score, cell))
     starts = run_starts(cell[order])
     turn = np.arange(len(order)) - np.repeat(starts, np.diff(starts, append=len(order)))
-    order, turn = order[turn < MOST], turn[turn < MOST].astype(np.uint8)
+    order, turn = order[turn < most], turn[turn < most].astype(np.int32)
     found, cell = found.take(order), cell[order]
     ours = _in_pixels(found.corners, sizes[found.image])
 
     owner, rows = gather(truth.box_offsets, images)
-    theirs, left_out = _true_boxes(truth, sizes[images[owner]], rows)
+    theirs, counted = _true_boxes(truth, sizes[images[owner]], rows)
     crowd, box_cell = truth.box_flags[rows] & GROUP > 0, owner * classes + truth.box_class[rows]
     cells = Ragged(offsets_of(box_cell, len(images) * classes), np.argsort(box_cell, kind="stable"))
 
-    shape = (len(SIZES), len(THRESHOLDS))
-    taken, hit = np.zeros((*shape, len(rows)), bool), np.zeros((*shape, len(cell)), bool)
-    ignored = np.repeat(_outside(ours[2] * ours[3])[:, None], len(THRESHOLDS), axis=1)
-    for number in range(int(turn.max(initial=0)) + 1):
-        playing = np.flatnonzero(turn == number)
+    taken, (hit, neutral) = np.zeros(len(rows), np.int64), np.zeros((2, len(cell)), np.int64)
+    contenders = np.flatnonzero(cells.lengths[cell])
+    contenders = contenders[np.argsort(turn[contenders], kind="stable")]
+    for playing in np.split(contenders, run_starts(turn[contenders])[1:]):
         player, box = cells.expand(cell[playing])
         overlap = _overlaps(ours[:, playing[player]], theirs[:, box], crowd[box])
-        pairs = np.flatnonzero(overlap >= THRESHOLDS[0])
-        if not len(pairs):
+        if not len(pairs := np.flatnonzero(overlap >= THRESHOLDS[0])):
             continue
         # A prediction prefers a box that counts, then the larger overlap, then the later box.
-        pairs = pairs[np.lexsort((overlap[pairs], player[pairs]))]
-        player, box, overlap = playing[player[pairs]], box[pairs], overlap[pairs]
-        merit = np.arange(len(box)) + len(box) * ~left_out[:, None, box]
-        merit = np.where((overlap >= THRESHOLDS[:, None]) & ~taken[..., box], merit, -1)
-        best = np.maximum.reduceat(merit, run_starts(player), axis=2)
-        size, threshold, _ = np.nonzero(best >= 0)
-        counts, won = np.divmod(best[best >= 0], len(box))
-        hit[size, threshold, player[won]] = counts
-        ignored[size, threshold, player[won]] = 1 - counts
-        taken[size, threshold, box[won]] = ~crowd[box[won]]
-    return _Outcomes(found.image, found.label, found.score, turn, _packed(hit), _packed(ignored))
+        pairs = pairs[np.lexsort((overlap[pairs], player[pairs]))][::-1]
+        player, box = playing[player[pairs]], box[pairs]
+        free = _REACHED[THRESHOLDS.searchsorted(overlap[pairs], side="right")] & ~taken[box]
+        won = _first_claims(player, free & counted[box])
+        np.bitwise_or.at(hit, player, won)
+        spare = _first_claims(player, free & ~hit[player])
+        np.bitwise_or.at(neutral, player, spare)
+        taken[box] |= (won | spare) * ~crowd[box]
+    ignored = neutral | (~hit & ~_sizes_of(ours[2] * ours[3]))
+    return Outcomes(*found[:3], order, turn, hit, ignored)
 
 
-def _packed(bits: np.ndarray) -> np.ndarray:
-    return np.packbits(bits.reshape(len(SIZES) * len(THRESHOLDS), -1), axis=0).T
+def _first_claims(player: np.ndarray, bits: np.ndarray) -> np.ndarray:
+    """Each bit only where it first occurs in a run of one player. The reach doubles each time."""
+    earlier, step = np.append(0, bits[:-1] * (player[1:] == player[:-1])), 1
+    while (same := player[step:] == player[:-step]).any():
+        earlier[step:] |= earlier[:-step] * same
+        step *= 2
+    return bits & ~earlier
 
 
-def _unpacked(rows: np.ndarray) -> np.ndarray:
-    bits = np.unpackbits(np.ascontiguousarray(rows.T), axis=0).view(bool)
-    return bits.reshape(len(SIZES), len(THRESHOLDS), -1)
+def unpacked(bits: np.ndarray) -> np.ndarray:
+    """(item, size, threshold) from bits such as `Outcomes.hit`."""
+    octets = np.unpackbits(bits.astype("<i8").view(np.uint8), bitorder="little").view(bool)
+    shape = len(SIZES), len(THRESHOLDS)
+    return octets.reshape(-1, 64)[:, : shape[0] * shape[1]].reshape(-1, *shape)
 
 
-def _figures(
-    hit: np.ndarray, ignored: np.ndarray, turn: np.ndarray, boxes: np.ndarray, sized: bool
-) -> dict[str, float]:
-    """One class's figures from its ranked outcomes, without the sizes that it has no box of."""
-    figures = {f"AR{n}": hit[0][:, turn < n].sum(axis=1).mean() / boxes[0] for n in (1, 10, MOST)}
-    for size, name in enumerate(SIZES if sized else [""]):
-        if not boxes[size]:
-            continue
-        aps = [_ap(h[~i], boxes[size]) for h, i in zip(hit[size], ignored[size], strict=True)]
-        figures[f"AP{name}"] = float(np.mean(aps))
-        if name:
-            figures[f"AR{name}"] = hit[size].sum(axis=1).mean() / boxes[size]
-        else:
-            figures |= {"AP50": aps[0], "AP75": aps[5]}
+def class_aps(own: Outcomes, boxes: np.ndarray) -> dict[str, float]:
+    """One class's APs from its ranked outcomes, without the sizes that it has no box of. An AP is
+    the mean of the precision envelope at 101 recalls."""
+    hits, steps = np.flatnonzero(own.hit), len(THRESHOLDS)
+    seen = unpacked(~own.ignored).cumsum(axis=0, dtype=np.int32)[hits]
+    size, threshold, rank = np.nonzero(unpacked(own.hit[hits]).transpose(1, 2, 0))
+    curve = size * steps + threshold
+    before = np.arange(len(curve)) - curve.searchsorted(np.arange(len(SIZES) * steps))[curve]
+    precision = np.zeros((boxes[0] + 1, len(SIZES), steps))
+    precision[before, size, threshold] = (before + 1) / seen[rank, size, threshold]
+    envelope, figures = upper_envelope(precision), {}
+    for size, (name, count) in enumerate(zip(SIZES, boxes.tolist(), strict=True)):
+        if count:
+            needed = (np.arange(1, count + 1) / count).searchsorted(RECALLS)
+            aps = (envelope[needed, size].sum(axis=0) / len(RECALLS)).tolist()
+            figures[f"AP{name}"] = sum(aps) / steps
+            figures |= {} if name else {"AP50": aps[0], "AP75": aps[5]}
     return figures
 
 
-def _ap(hit: np.ndarray, boxes: int) -> float:
-    """The mean of the precision envelope at 101 recalls."""
-    seen = np.flatnonzero(hit) + 1
-    found = np.arange(1, len(seen) + 1)
-    envelope = np.append(upper_envelope(found / seen), 0)
-    return float(envelope[np.searchsorted(found / boxes, RECALLS)].mean())
+def _recalls(own: Outcomes, boxes: np.ndarray) -> dict[str, float]:
+    hit = unpacked(own.hit)
+    figures = {f"AR{n}": hit[own.turn < n, 0].sum(axis=0).mean() / boxes[0] for n in (1, 10, MOST)}
+    for size, name in enumerate(SIZES):
+        if name and boxes[size]:
+            figures[f"AR{name}"] = hit[:, size].sum(axis=0).mean() / boxes[size]
+    return figures

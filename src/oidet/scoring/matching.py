@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oidet.annotations import DIFFICULT, GROUP, Annotations, Detections
+from oidet.annotations import DIFFICULT, GROUP, NOT_EXHAUSTIVE, Annotations, Detections
 from oidet.boxes import has_area, paired_ioa, paired_iou
-from oidet.ragged import run_starts, sorting
+from oidet.ragged import best_of_each, run_starts, sorting
 from oidet.scoring.protocols import Protocol
 from oidet.threads import prefetched
 
@@ -43,6 +43,9 @@ class Matches(NamedTuple):
 def match(truth: Annotations, detections: Detections, protocol: Protocol) -> Matches:
     """Match `detections`, whose images and classes index those of `truth`."""
     order = sorting(detections.image)
+    if protocol.per_image:
+        kept = best_of_each(detections.image, detections.score, protocol.per_image)
+        order = np.arange(len(kept))[order][kept[order]]
     pieces: list[Any] = list(chunks(detections.image[order], len(truth.classes)))
     if not isinstance(order, slice):
         pieces = [order[rows] for rows in pieces]
@@ -144,6 +147,8 @@ def _match_chunk(
         claims, box = claims[~neutral], box[~neutral]
         winners = claims[_first_by_score(box, score[claims], len(flags))]
         hit[winners] = counts[winners] = True
+    if protocol.lvis:
+        counts &= hit | ~truth.labelled(images, NOT_EXHAUSTIVE).ravel().take(cell)
     row = rows + chunk.start if isinstance(chunk, slice) else chunk.take(rows)
     matches = Matches(found.image.take(rows), label, score, hit, row.astype(np.int32))
     return matches.take(np.flatnonzero(counts))

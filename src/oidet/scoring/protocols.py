@@ -13,7 +13,7 @@ from oidet.ragged import gather
 @dataclass(frozen=True)
 class Protocol:
     name: str
-    labels: Literal["propagated", "as written", "unused"] = "unused"
+    labels: Literal["propagated", "as written", "absent", "unused"] = "unused"
     exhaustive: bool = False
     """Every object is boxed: all classes are scored on all images, there is no hierarchy, and a
     group is a crowd region that neither counts nor penalises."""
@@ -23,10 +23,15 @@ class Protocol:
     iou: float = 0.5
     coco: bool = False
     """AP is COCO's mean over ten thresholds. A report's mistakes are judged as under `voc`."""
+    lvis: bool = False
+    """All images are scored, there is no hierarchy, and a prediction that matches nothing is
+    ignored where its class is labelled as not exhaustive."""
+    per_image: int = 0
+    """The predictions that count on one image, over all classes; 0 is no limit."""
 
     def scores_images(self, truth: Annotations, images: np.ndarray) -> np.ndarray:
         """Which of `images` are scored at all."""
-        if self.exhaustive:
+        if self.exhaustive or self.lvis:
             return np.ones(len(images), bool)
         scored = truth.box_offsets[1:][images] > truth.box_offsets[images]
         if self.labels == "propagated":
@@ -42,7 +47,7 @@ class Protocol:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each box on `images` and each copy for an ancestor: position, class and row."""
         owner, rows = gather(truth.box_offsets, images)
-        if self.exhaustive:
+        if self.exhaustive or self.lvis:
             return owner, truth.box_class[rows], rows
         copy_of, label = truth.classes.ancestors.expand(truth.box_class[rows])
         return owner[copy_of], label, rows[copy_of]
@@ -55,6 +60,8 @@ class Protocol:
 
     def verified_by_labels(self, truth: Annotations, images: np.ndarray) -> np.ndarray:
         """The part of `verified` that does not come from the boxes."""
+        if self.labels == "absent":
+            return truth.labelled(images, ABSENT)
         verified = np.full((len(images), len(truth.classes)), self.exhaustive)
         owner, rows = gather(truth.label_offsets, images)
         label, value = truth.label_class[rows], truth.label_value[rows]
@@ -80,6 +87,9 @@ PROTOCOLS = {
         Protocol("voc", exhaustive=True),
         Protocol("voc07", exhaustive=True, eleven_points=True),
         Protocol("coco", exhaustive=True, coco=True),
+        Protocol(
+            "lvis", "absent", drop_empty_predictions=True, coco=True, lvis=True, per_image=300
+        ),
     )
 }
 OPEN_IMAGES = ("official", "mmdet", "tsd")
@@ -93,8 +103,8 @@ def choose_protocol(name: str, iou: float = 0.5, expand: bool | None = None) -> 
     rules = PROTOCOLS[name]
     if rules.coco and (iou != rules.iou or expand):
         raise InputError(
-            "The coco protocol has its own ten IoU thresholds and no hierarchy. Leave out the "
-            "threshold and the copying to ancestors, or choose the voc protocol."
+            f"The {name} protocol has its own ten IoU thresholds and no hierarchy. Leave out the "
+            "threshold and the copying to ancestors, or choose another protocol, such as voc."
         )
     copies = rules.expand_predictions if expand is None else expand
     return replace(rules, iou=iou, expand_predictions=copies)
@@ -103,5 +113,5 @@ def choose_protocol(name: str, iou: float = 0.5, expand: bool | None = None) -> 
 def run_protocols(own: str, *, predicts_ancestors: bool) -> list[Protocol]:
     """What a run reports, its own protocol first. Under `official` too it copies its predictions
     to ancestors, as a submission would, unless its model predicts them itself."""
-    names = dict.fromkeys([own, *OPEN_IMAGES])
+    names = [own] if PROTOCOLS[own].lvis else dict.fromkeys([own, *OPEN_IMAGES])
     return [choose_protocol(n, expand=n in OPEN_IMAGES and not predicts_ancestors) for n in names]

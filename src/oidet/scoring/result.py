@@ -38,6 +38,10 @@ class ClassResult:
     """Recall at each true positive, in order of falling score."""
     curve_precision: np.ndarray = field(repr=False)
     """Precision there, before the envelope is taken."""
+    ap_fixed: float | None = None
+    """Under the `lvis` protocol, its AP-fixed."""
+    frequency: str | None = None
+    """Under the `lvis` protocol, `r`, `c` or `f` as its file says."""
 
     def envelope(self) -> np.ndarray:
         """The best precision at or beyond each recall of 0, 0.01, ... 1."""
@@ -45,7 +49,10 @@ class ClassResult:
         return padded[np.searchsorted(self.curve_recall, CURVE_RECALLS)]
 
     def figures(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if not key.startswith("curve")}
+        figures = {key: value for key, value in vars(self).items() if not key.startswith("curve")}
+        if self.ap_fixed is None:
+            del figures["ap_fixed"], figures["frequency"]
+        return figures
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +70,11 @@ class Result:
     """Those that have a true box."""
     coco: dict[str, float | None] | None = field(default=None, repr=False)
     """Under the `coco` protocol, its twelve figures. One is None if no box has that size."""
+    lvis: dict[str, float | None] | None = field(default=None, repr=False)
+    """Under the `lvis` protocol: AP, AP50, AP75, APs, APm, APl, APr, APc and APf. One is None if
+    no box has that size, or no class of that frequency has a box."""
+    lvis_fixed: dict[str, float | None] | None = field(default=None, repr=False)
+    """The same nine under AP-fixed, which limits each class's predictions and not each image's."""
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `metrics.json` and of `oidet score --json`."""

@@ -35,7 +35,8 @@ class OpenImagesMAP(Metric):
     """A torchmetrics Metric for mAP under any of oidet's protocols.
 
     The true boxes come from `truth`, which `oidet.read_truth` gives, or from the targets that
-    `update` gets. The default protocol is `official` with a truth, and `voc` without.
+    `update` gets. The default protocol is `official` with a truth, `lvis` if that truth is LVIS,
+    and `voc` without one.
 
     `compute()` gives the mAP over the images seen so far, and `result()` adds every class's
     figures. An image of `truth` that is seen twice, as when a sampler pads the ranks' shares,
@@ -63,6 +64,8 @@ class OpenImagesMAP(Metric):
         if truth is not None and not isinstance(truth, Annotations):
             raise InputError("truth must come from oidet.read_truth(...), or be left out.")
         require_choice("box_format", box_format, inputs.BOX_FORMATS)
+        if truth is not None and truth.classes.frequencies:
+            protocol = protocol or "lvis"
         protocol = protocol or ("voc" if truth is None else "official")
         self.truth, self.protocol = truth, choose_protocol(protocol, iou, expand_predictions)
         self.box_format = box_format
@@ -95,8 +98,8 @@ class OpenImagesMAP(Metric):
         Alone, each also has an `image_id` of the truth, and its boxes are fractions of the image's
         sides. With `target`, as in torchmetrics, boxes are in pixels and the truth lends only its
         classes. Each target has `boxes` and `labels`, and may have `iscrowd`, `difficult`, `area`,
-        and the image-level `positive_labels` and `negative_labels`. `preds` is torchmetrics' name
-        for `predictions`.
+        and the image-level `positive_labels`, `negative_labels` and `not_exhaustive_labels`.
+        `preds` is torchmetrics' name for `predictions`.
         """
         entries = preds if predictions is None else predictions
         if not isinstance(entries, Sequence) or not isinstance(target, Sequence | None):

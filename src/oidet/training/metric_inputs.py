@@ -10,6 +10,7 @@ from oidet.annotations import (
     ABSENT,
     DIFFICULT,
     GROUP,
+    NOT_EXHAUSTIVE,
     PRESENT,
     Annotations,
     Boxes,
@@ -33,6 +34,11 @@ true box is its flags."""
 FOUND, LABEL = 255, 254
 VISIT = -1
 """The label of the record that opens an image's records."""
+_LABEL_KEYS = {
+    "positive_labels": PRESENT,
+    "negative_labels": ABSENT,
+    "not_exhaustive_labels": NOT_EXHAUSTIVE,
+}
 
 
 def detections_of(entry: Entry, classes: int, box_format: str) -> Detections:
@@ -57,7 +63,7 @@ def target_rows(entry: Entry, classes: int, box_format: str) -> np.ndarray:
     )
     area = _column(entry, "area", len(labels)) if "area" in entry else np.zeros(len(labels))
     rows = [_rows(labels, flags, np.where(area > 0, area, np.nan), corners)]
-    for key, value in (("positive_labels", PRESENT), ("negative_labels", ABSENT)):
+    for key, value in _LABEL_KEYS.items():
         if key in entry:
             rows.append(_rows(_labels(entry, key, classes), LABEL, value))
     return np.concatenate(rows)

@@ -15,6 +15,8 @@ class Layout(Part, ABC):
 
     exhaustive = True
     """Whether every object has a box. If not, only verified classes are scored on each image."""
+    protocol: str | None = None
+    """The protocol of its runs, if that is neither `voc` nor, without `exhaustive`, `mmdet`."""
     names_photos = True
     """Whether the annotations name the photos' files, which may then be found under other names.
     If not, every photo is `<id>.jpg`, and a folder of millions need not be listed."""

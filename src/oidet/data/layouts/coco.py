@@ -54,14 +54,9 @@ class COCO(Layout):
         return next(found, above if has_photos(root / above) else Path(own)).as_posix()
 
     def splits(self, root: Path) -> list[str]:
-        files = sorted(files_below(root, {".json"}, 2))
-        # COCO's own download has files of keypoints beside those of instances.
-        official = [file for file in files if posixpath.basename(file).startswith("instances_")]
-        if official:
-            taken = {None, *map(role_of, official)}
-            other = (file for file in files if role_of(file) not in taken)
-            files = official + [file for file in other if not _OTHER_TASKS.search(file)]
-        files = [file for file in files if _is_coco(root / file)]
+        files = instance_files(root)
+        if all(labelled_like_lvis(root / file) for file in files):
+            return []
         return [re.sub(r"^annotations/instances_(.+)\.json$", r"\1", file) for file in files]
 
     def for_auto(self) -> Self:
@@ -77,6 +72,27 @@ class COCO(Layout):
         self, root: Path, split: str, truth: Annotations, found: Detections, images: np.ndarray
     ) -> dict[str, float]:
         return {"coco_AP": coco_result(truth, found, images).mAP}
+
+
+def instance_files(root: Path, *, every: bool = False) -> list[str]:
+    """The files in COCO's form. Unless `every`, those with COCO's own names displace others that
+    are for the same purpose."""
+    files = sorted(files_below(root, {".json"}, 2))
+    # COCO's own download has files of keypoints beside those of instances.
+    official = [file for file in files if posixpath.basename(file).startswith("instances_")]
+    if official and not every:
+        taken = {None, *map(role_of, official)}
+        other = (file for file in files if role_of(file) not in taken)
+        files = official + [file for file in other if not _OTHER_TASKS.search(file)]
+    return [file for file in files if _is_coco(root / file)]
+
+
+def labelled_like_lvis(path: Path) -> bool:
+    """By a key that only LVIS has, without parsing the file."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(b'"neg_category_ids"') >= 0
 
 
 def _of_role(root: Path, base: Path, split: str) -> list[Path]:

@@ -1,0 +1,105 @@
+"""LVIS's AP, as lvis-api works it out, and AP-fixed.
+
+Both are COCO's AP on the classes that were looked for on each image. They differ in which
+predictions take part: each image's best, or each class's. Either way those of one class on one
+image are its best ones, and a match never depends on a worse prediction, so one matching serves.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from oidet.annotations import ABSENT, DIFFICULT, NOT_EXHAUSTIVE, Annotations, Detections
+from oidet.boxes import has_area
+from oidet.ragged import best_of_each, gather, offsets_of, sorting
+from oidet.scoring import coco
+from oidet.scoring.bootstrap import Evidence
+from oidet.scoring.matching import Matches, chunks, counted_boxes
+from oidet.scoring.protocols import PROTOCOLS
+from oidet.scoring.result import ClassResult, Result
+from oidet.threads import prefetched
+
+PER_IMAGE = PROTOCOLS["lvis"].per_image
+PER_CLASS = 10_000
+"""The predictions of a class that AP-fixed takes from the whole split."""
+_NAMES = {"AP": "AP", "AP50": "AP50", "AP75": "AP75"}
+_NAMES |= {"APs": "AP_small", "APm": "AP_medium", "APl": "AP_large"}
+"""LVIS's names for the figures that it shares with COCO."""
+
+
+def lvis_result(
+    truth: Annotations, detections: Detections, images: np.ndarray | None = None
+) -> Result:
+    """Score `detections` against the true boxes on `images`, by default all."""
+    images = np.arange(len(truth)) if images is None else images
+    truth = _as_scored(truth)
+    usual = best_of_each(detections.image, detections.score, PER_IMAGE)
+    fixed = best_of_each(detections.label, detections.score, PER_CLASS)
+    outcomes, classes = _outcomes(truth, detections, usual | fixed), []
+    figures: list[list[dict[str, float]]] = [[], []]
+    for label, own, boxes in coco.by_class(truth, outcomes, images):
+        part = own.take(usual[own.row])
+        aps = aps_fixed = coco.class_aps(part, boxes)
+        if (usual[own.row] != fixed[own.row]).any():
+            aps_fixed = coco.class_aps(own.take(fixed[own.row]), boxes)
+        entry = coco.class_entry(truth, label, part, int(boxes[0]))
+        band = (truth.classes.frequencies and truth.classes.frequencies[label]) or None
+        classes.append(replace(entry, ap=aps["AP"], ap_fixed=aps_fixed["AP"], frequency=band))
+        figures[0].append(aps)
+        figures[1].append(aps_fixed)
+    means, means_fixed = (_means(classes, each) for each in figures)
+    mean = means["AP"] or 0.0
+    return Result("lvis", 0.5, False, len(images), mean, tuple(classes), None, means, means_fixed)
+
+
+def lvis_evidence(truth: Annotations, detections: Detections, images: np.ndarray) -> Evidence:
+    """What the AP of `lvis_result` depends on."""
+    truth = _as_scored(truth)
+    own = _outcomes(truth, detections, best_of_each(detections.image, detections.score, PER_IMAGE))
+    own = own.take(np.argsort(coco.places(truth)[own.image], kind="stable"))
+    hit, ignored = (coco.unpacked(bits)[:, 0] for bits in (own.hit, own.ignored))
+    matches = Matches(own.image, own.label, own.score, hit[:, 0], own.row)
+    boxes = counted_boxes(truth, images, PROTOCOLS["lvis"])
+    return Evidence(truth.classes.ids, images, *boxes, matches, hit.astype(np.int8) - ignored)
+
+
+def _as_scored(truth: Annotations) -> Annotations:
+    """LVIS discards true boxes without area, and knows no crowds."""
+    areas = truth.box_areas if len(truth.box_areas) else np.full(len(truth.box_class), np.nan)
+    kept = np.where(np.isnan(areas), has_area(truth.box_corners), areas > 0)
+    return truth.changed(
+        box_offsets=offsets_of(truth.boxes().image[kept], len(truth)),
+        box_class=truth.box_class[kept],
+        box_corners=truth.box_corners[kept],
+        box_flags=truth.box_flags[kept] & DIFFICULT,
+        box_areas=areas[kept],
+    )
+
+
+def _outcomes(truth: Annotations, detections: Detections, wanted: np.ndarray) -> coco.Outcomes:
+    sizes, order = coco.photo_sizes(truth), sorting(detections.image)
+    every = np.arange(len(wanted), dtype=np.int32)[order]
+
+    def match(chunk: slice) -> coco.Outcomes:
+        rows = every[chunk][wanted[every[chunk]]]
+        images, place = np.unique(detections.image[rows], return_inverse=True)
+        looked_for = truth.labelled(images, ABSENT)
+        owner, boxes = gather(truth.box_offsets, images)
+        looked_for[owner, truth.box_class[boxes]] = True
+        rows = rows[looked_for[place, detections.label[rows]]]
+        rows = rows[has_area(detections.corners[rows])]
+        own = coco.match(truth, sizes, detections.take(rows), most=len(rows))
+        partly = truth.labelled(images, NOT_EXHAUSTIVE)[images.searchsorted(own.image), own.label]
+        own.ignored[partly] |= ~own.hit[partly]
+        return own._replace(row=rows[own.row])
+
+    pieces = list(chunks(detections.image[order], len(truth.classes))) or [slice(0)]
+    return coco.Outcomes.join(prefetched(match, pieces))
+
+
+def _means(classes: list[ClassResult], figures: list[dict[str, float]]) -> dict[str, float | None]:
+    means = {name: coco.mean(figures, key) for name, key in _NAMES.items()}
+    for band in "rcf":
+        members = [f for entry, f in zip(classes, figures, strict=True) if entry.frequency == band]
+        means[f"AP{band}"] = coco.mean(members, "AP")
+    return means
