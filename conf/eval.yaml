@@ -17,3 +17,4 @@ model: # null keeps the checkpoint's
   score_threshold: null
   soft_nms: null
   flip: null
+  max_detections: null

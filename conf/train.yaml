@@ -35,6 +35,7 @@ model:
   head: null # Faster R-CNN's second stage: standard, tsd, or a _target_
   soft_nms: false
   flip: false
+  max_detections: null # on a photo; by default 300 on LVIS, and otherwise the model's own number
 
 trainer:
   precision: auto # bf16-mixed on a GPU that has it, otherwise 32

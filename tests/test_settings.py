@@ -59,7 +59,7 @@ CHANGES = [
     ("", under("model", "anchor_scale=2 hidden=32 anchor_samples=8 proposals=9 roi_samples=8")),
     (
         "dataset.classes=[Warning_sign]",
-        under("model", "score_threshold=0.5 soft_nms=true flip=true"),
+        under("model", "score_threshold=0.5 soft_nms=true flip=true max_detections=3"),
     ),
     ("sampler=class_aware_oltr", ["sampler.reduce=2", "sampler.images_per_visit=3"]),
     ("sampler=repeat_factor", ["sampler.threshold=0.5", "recipe.repeat_threshold=0.9"]),

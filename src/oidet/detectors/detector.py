@@ -20,10 +20,10 @@ from oidet.detectors.networks.base import Network
 from oidet.detectors.ops.selection import Found, average_views, soft_suppress, suppress
 from oidet.detectors.predicting import predict
 from oidet.detectors.sources import gather
-from oidet.errors import InputError, require_number
+from oidet.errors import InputError, require_count, require_number
 from oidet.parts import describe, label
 
-TEST_TIME = ("score_threshold", "soft_nms", "flip")
+TEST_TIME = ("score_threshold", "soft_nms", "flip", "max_detections")
 """Settings that may change after training."""
 
 
@@ -43,6 +43,7 @@ class Detector(nn.Module):
         score_threshold: float = 0.05,
         soft_nms: bool = False,
         flip: bool = False,
+        max_detections: int | None = None,
     ) -> None:
         super().__init__()
         require_number("model.score_threshold", score_threshold, 0, 1)
@@ -50,7 +51,16 @@ class Detector(nn.Module):
             raise InputError(f"model.soft_nms is set, but {label(network)} has no NMS.")
         self.network, self.classes = network, classes
         self.score_threshold, self.soft_nms, self.flip = score_threshold, soft_nms, flip
+        self.max_detections: int | None = None
+        self.limit_detections(max_detections)
         self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def limit_detections(self, most: int | None) -> None:
+        """Keep this many detections on a photo, unless a number was chosen before. Until one is,
+        the network has its own."""
+        if most is not None and self.max_detections is None:
+            require_count("model.max_detections", most)
+            self.max_detections = self.network.max_detections = most
 
     @property
     def class_losses(self) -> list[ClassLoss]:

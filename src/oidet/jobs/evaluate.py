@@ -34,7 +34,7 @@ def evaluate(
         **({} if dataset.check_sizes else {"dataset.check_sizes": False}),
         "trainer.precision": job.hardware.arguments["precision"],
         "validation_loss": job.config["validation_loss"],
-        **{f"model.{key}": getattr(detector, key) for key in TEST_TIME},
+        **{f"model.{key}": x for key in TEST_TIME if (x := getattr(detector, key)) is not None},
     }
     if run.last.parent.exists() or (run.finished and "identity" not in run.metrics()):
         raise InputError(f"{run.path} holds a training run; choose another run_dir.")

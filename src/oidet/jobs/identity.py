@@ -35,6 +35,7 @@ NEWER: Config = {
     "parameter_groups": None,
     "schedule": None,
     "augmentation": None,
+    "model.max_detections": None,
     "dataset.check_sizes": True,
     "dataset.exact_names": False,
     "dataset.hierarchy": None,

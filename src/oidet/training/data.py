@@ -19,6 +19,7 @@ from oidet.errors import InputError, require_choice, require_count, require_numb
 from oidet.parts import label, named
 from oidet.sampling.base import SAMPLERS, ByClass, Sampler
 from oidet.sampling.order import Batching, epoch_order
+from oidet.scoring.protocols import PROTOCOLS
 from oidet.training.batches import Pipeline, TrainingBatches, ValidationBatches
 from oidet.training.loaders import Loader
 from oidet.training.seeding import seed_for, seed_globals
@@ -107,6 +108,7 @@ class DetectionData(pl.LightningDataModule):
         if training:
             self.pipeline = self._open_training(detector)
         dataset = self.dataset
+        detector.limit_detections(PROTOCOLS[dataset.protocol].per_image or None)
         self.truth: Annotations = (
             dataset.unannotated(detector.classes) if self.photos_only else dataset.validation()
         )

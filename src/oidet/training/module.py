@@ -113,6 +113,8 @@ class DetectionModule(pl.LightningModule):
             limits = [limit for limit in (trainer.max_steps, epochs) if limit > 0]
             self.schedule_steps = max(self.planned_steps(data), min(limits, default=0))
         self.frequencies = self.frequencies or Frequencies.of(data.truth, "validation")
+        if self.average:
+            self.average.limit_detections(self.detector.max_detections)
         self.validation = Validation(data, self.detector)
 
     def planned_steps(self, data: DetectionData) -> int:

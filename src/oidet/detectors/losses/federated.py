@@ -1,4 +1,4 @@
-"""A loss that respects what Open Images leaves unlabelled.
+"""A loss that respects what Open Images and LVIS leave unlabelled.
 
 Classes are independent sigmoids. Faster R-CNN's sampled regions take binary cross-entropy, and
 RetinaNet's anchors, which are nearly all background, take the focal loss.
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from oidet.annotations import Annotations
+from oidet.annotations import NOT_EXHAUSTIVE, Annotations
 from oidet.detectors.inputs import Targets
 from oidet.detectors.losses.base import Assigned, Level
 from oidet.detectors.losses.focal import Focal
@@ -78,6 +78,8 @@ def known_classes(
     for row in negative:
         row[shuffle[~row[shuffle]][:sampled]] = True
     used = np.flatnonzero(negative.any(axis=0))
+    # Where not every object of a class has a box, anything may be one of them.
+    negative &= ~split.labelled(np.array(images), NOT_EXHAUSTIVE)
     above, below = np.zeros((2, labels.size, len(classes)), bool)
     above[classes.ancestors.expand(labels.ravel().clip(0))] = True
     below[classes.descendants.expand(labels.ravel().clip(0))] = True
