@@ -21,6 +21,7 @@ COMMANDS = {
     "reproduce": ("reproducing", "queue the two published runs and their comparison on SLURM"),
     "eval": ("jobs", "run a checkpoint over a split"),
     "score": ("score", "score a file of predictions"),
+    "fuse": ("fuse", "merge several models' predictions"),
     "predict": ("predict", "detect objects in photos"),
     "import": ("models", "convert an MMDetection checkpoint"),
     "export": ("models", "write a model as ONNX, or as a light checkpoint for sharing"),

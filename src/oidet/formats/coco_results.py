@@ -25,8 +25,8 @@ from oidet.threads import prefetched
 
 log = logging.getLogger(__name__)
 
-CATEGORY, FILE = "category_id", "file_name"
-IDS = ("image_id", CATEGORY)
+IMAGE_ID, CATEGORY, FILE = "image_id", "category_id", "file_name"
+IDS = (IMAGE_ID, CATEGORY)
 CLASS_NAMES = ("category", "category_name")
 NAMES = (FILE, *CLASS_NAMES)
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*[{\]]|\{\s*")')
@@ -38,6 +38,8 @@ class Results(Table):
 
     has_files: bool = False
     """Whether `ImageID` holds file names, and not the entries' `image_id`."""
+    quoted_ids: bool = False
+    """Of a piece: whether the first `image_id` is a string, which to other tools is no number."""
 
     def refusal(self, row: int | np.integer, cause: str) -> InputError:
         return InputError(f"{self.name}, result {self.skipped + row + 1}: {cause}.")
@@ -121,7 +123,7 @@ def _piece(name: str, skipped: int, entries: list[Any]) -> Results:
     for key in (*IDS, *NAMES):
         if key in IDS or _are_names(entry.get(key) for entry in entries):
             table.text[key] = _text([entry[key] for entry in entries])
-    return table
+    return replace(table, quoted_ids=any(isinstance(e[IMAGE_ID], str) for e in entries[:1]))
 
 
 def _regular_piece(name: str, block: bytes) -> Results | None:
@@ -139,7 +141,7 @@ def _regular_piece(name: str, block: bytes) -> Results | None:
         if key in IDS or _are_names(values):
             recoding, distinct = _text(values)
             table.text[key] = Text(recoding.take(codes), distinct)
-    return table
+    return replace(table, quoted_ids=isinstance(coded[IMAGE_ID].values[0], str))
 
 
 def _are_names(values: Iterable[Any]) -> bool:
@@ -158,7 +160,7 @@ def _joined(name: str, pieces: Iterable[Results], expected: int) -> Results:
             own, distinct = piece.text[key], known[key]
             recoding = [distinct.setdefault(value, len(distinct)) for value in own.values]
             parts.append(np.array(recoding, np.int32).take(own.codes))
-    keys = {IMAGE.name: FILE if FILE in codes else IDS[0], CATEGORY: CATEGORY}
+    keys = {IMAGE.name: FILE if FILE in codes else IMAGE_ID, CATEGORY: CATEGORY}
     if naming := next((key for key in CLASS_NAMES if key in codes), None):
         keys[LABEL.name] = naming
     table = Results(
@@ -223,15 +225,28 @@ def write_results(
 ) -> None:
     """`images` has the fields that name each image, and `sizes` its width and height. Classes
     without a number count from 1. No digit is lost, so the file scores as the CSV does."""
-    boxes = detections.corners * np.tile(sizes[detections.image], 2)
-    boxes[:, 2:] -= boxes[:, :2]
+    boxes = detections._replace(corners=detections.corners * np.tile(sizes[detections.image], 2))
     numbers = classes.numbers or range(1, len(classes) + 1)
+    fields = [{CATEGORY: n, "category": name} for n, name in zip(numbers, classes.ids, strict=True)]
+    write_entries(path, [boxes], images, fields)
+
+
+def write_entries(
+    path: Path,
+    parts: Iterable[Detections],
+    images: Sequence[Mapping[str, object]],
+    classes: Sequence[Mapping[str, object]],
+) -> None:
+    """Detections in pixels, each with the fields of its image and of its class."""
     with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.write("[")
-        for row, (image, label, score) in enumerate(zip(*detections[:3], strict=True)):
-            entry = {**images[image], CATEGORY: numbers[label], "category": classes.ids[label]}
-            entry |= {"bbox": boxes[row].round(7).tolist(), "score": float(score)}
-            file.write(",\n" * bool(row) + json.dumps(entry))
+        gap = ""
+        for *columns, corners in parts:
+            boxes = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(7)
+            for image, label, score, box in zip(*columns, boxes, strict=True):
+                entry = {**images[image], **classes[label], "bbox": box.tolist()}
+                file.write(gap + json.dumps(entry | {"score": float(score)}))
+                gap = ",\n"
         file.write("]\n")
 
 

@@ -2,7 +2,8 @@
 
 import csv
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise, repeat
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -26,7 +27,8 @@ log = logging.getLogger(__name__)
 
 PredictionSource: TypeAlias = "Source | list[Mapping[str, Any]]"
 _STRING = Column("PredictionString", may_be_empty=True, parts=(LABEL, SCORE, *CORNERS))
-_KAGGLE_HINT = (
+LAYOUTS = (IMAGE, LABEL, SCORE, *CORNERS, *pixels.SIZE), (IMAGE, _STRING)
+KAGGLE_HINT = (
     ". A Kaggle submission's order is Label Score XMin YMin XMax YMax, not the annotation files' "
     "XMin XMax YMin YMax"
 )
@@ -41,8 +43,7 @@ def read_prediction_table(source: PredictionSource) -> Table:
         return coco_results.parse_results(source, "predictions")
     if isinstance(source, str | PathLike) and coco_results.is_json(Path(source)):
         return coco_results.read_results(Path(source))
-    layouts = (IMAGE, LABEL, SCORE, *CORNERS, *pixels.SIZE), (IMAGE, _STRING)
-    return read_table(source, "predictions", *layouts)
+    return read_table(source, "predictions", *LAYOUTS)
 
 
 def has_pixels(table: Table) -> bool:
@@ -55,7 +56,7 @@ def detections_in(table: Table, truth: Annotations, *, all_classes_known: bool) 
         table = coco_results.result_classes(table, truth.classes)
     if not (scaled := has_pixels(table)):
         columns.require_fractions(table)
-    corners = columns.corners_of(table, order_hint=_KAGGLE_HINT * bool(table.counts))
+    corners = columns.corners_of(table, order_hint=KAGGLE_HINT * bool(table.counts))
     label = columns.class_indices(table, truth.classes, strict=all_classes_known)
     index = _image_indices(table, truth)
     if scaled:
@@ -154,32 +155,54 @@ def write_csv(path: Path, detections: Detections, ids: Sequence[str], classes: C
 
 def write_table(path: Path, table: pa.Table) -> None:
     texts = (column.unique() for column in table.columns if pa.types.is_string(column.type))
-    marks = set("".join(value for text in texts for value in text.drop_null().to_pylist()))
-    quoting = "needed" if marks & set(',"\r\n') else "none"
+    values = [value for text in texts for value in text.drop_null().to_pylist()]
+    write_tables(path, table.column_names, [table], values)
+
+
+def write_tables(
+    path: Path, header: Sequence[str], tables: Iterable[pa.Table], texts: Iterable[str]
+) -> None:
+    """`texts` are all that the text columns hold. They are quoted only if one needs it."""
+    quoting = "needed" if set("".join(texts)) & set(',"\r\n') else "none"
     with replacing(path) as draft, draft.open("wb") as file:
-        file.write(",".join(table.column_names).encode() + b"\n")
+        file.write(",".join(header).encode() + b"\n")
         options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting)
-        pyarrow.csv.write_csv(table, file, options)
+        for table in tables:
+            pyarrow.csv.write_csv(table, file, options)
 
 
 def write_kaggle(
     path: Path, detections: Detections, ids: Sequence[str], classes: Classes, *, expand: bool
 ) -> None:
     """A row for every image. With `expand`, each detection is repeated for its ancestors."""
+    ordered = detections.take(sorting(detections.image))
+    write_kaggle_parts(path, [ordered], ids, classes, expand=expand)
+
+
+def write_kaggle_parts(
+    path: Path,
+    parts: Iterable[Detections],
+    ids: Sequence[str],
+    classes: Classes,
+    *,
+    expand: bool = False,
+) -> None:
+    """Like `write_kaggle`, from runs of whole images in their order."""
     words = ["_".join(class_id.split()) for class_id in classes.ids]
     with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow([IMAGE.name, _STRING.name])
-        for image_id, found in zip(ids, _by_image(detections, len(ids)), strict=True):
+        for image_id, found in zip(ids, _by_image(parts, len(ids)), strict=True):
             _, label, score, corners = found.with_ancestors(classes) if expand else found
             rows = zip(label.tolist(), score.tolist(), corners.tolist(), strict=True)
-            parts = (f"{words[c]} {s} {b[0]} {b[1]} {b[2]} {b[3]}" for c, s, b in rows)
-            writer.writerow([image_id, " ".join(parts)])
+            cells = (f"{words[c]} {s} {b[0]} {b[1]} {b[2]} {b[3]}" for c, s, b in rows)
+            writer.writerow([image_id, " ".join(cells)])
 
 
-def _by_image(detections: Detections, images: int) -> Iterator[Detections]:
-    ordered, offsets = (
-        detections.take(sorting(detections.image)),
-        offsets_of(detections.image, images),
-    )
-    return (ordered.take(slice(offsets[i], offsets[i + 1])) for i in range(images))
+def _by_image(parts: Iterable[Detections], images: int) -> Iterator[Detections]:
+    done = 0
+    for part in parts:
+        offsets = offsets_of(part.image - done, 0).tolist()
+        yield from (part.take(slice(*rows)) for rows in pairwise(offsets))
+        done += len(offsets) - 1
+    yield from repeat(Detections.join([]), images - done)
