@@ -11,6 +11,7 @@ nav:
   - Your own data:
       - Data: data.md
       - Training and evaluating: training.md
+      - Choosing a model: models.md
       - Predicting: predicting.md
       - Reports and comparisons: analysis.md
       - Scoring: scoring.md

@@ -51,7 +51,7 @@ USAGE = {
             "sampler": "how training photos are drawn. group shuffles them as usual, and "
             "class_aware, the default, shows every class equally often.",
             "loss": "the classification loss; default: standard, the model's own.",
-            "init_from": "a checkpoint whose weights to start from",
+            "init_from": "weights to start from: a checkpoint, hf:NAME or a published experiment",
             "global_batch": "photos in each optimiser step, over all devices",
             "micro_batch": "photos in each forward pass; lower it if memory runs out",
             "recipe.lr": "the learning rate",
@@ -81,7 +81,7 @@ USAGE = {
             ),
         },
         {
-            "checkpoint": "the weights to score; required",
+            "checkpoint": "the weights: a file, a run, hf:NAME or a published experiment; required",
             "dataset": "the data's format; default: the data that the checkpoint was trained on.",
             "dataset.root": DATA["dataset.root"],
             "split": "the part of the dataset to score; default: the one for validation",
