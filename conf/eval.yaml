@@ -18,3 +18,4 @@ model: # null keeps the checkpoint's
   soft_nms: null
   flip: null
   max_detections: null
+  norcal: null # NorCal's exponent; auto chooses it on training photos

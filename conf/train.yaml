@@ -19,6 +19,7 @@ global_batch: ${recipe.global_batch} # images for each optimiser step, over all 
 micro_batch: null # images for each forward pass; by default the recipe's
 group_of: keep # keep, ignore or drop
 ema: null # a decay such as 0.999 scores and keeps a running average of the weights
+retrain_classifier: 0 # the last share of the steps, in which only the classifier trains
 init_from: null
 checkpoint_minutes: 15
 resume_lr_scale: null # after a divergence, 0.5 goes on from the checkpoint at half the rate
@@ -36,6 +37,7 @@ model:
   soft_nms: false
   flip: false
   max_detections: null # on a photo; by default 300 on LVIS, and otherwise the model's own number
+  norcal: null # NorCal's exponent; auto chooses it on training photos after the last step
 
 trainer:
   precision: auto # bf16-mixed on a GPU that has it, otherwise 32

@@ -53,7 +53,7 @@ class ModelFactory:
             if key not in takes and (key in settings.objects or getattr(self, key)):
                 raise InputError(f"This model takes no `{key}`, so the one given has no effect.")
         later = dict.fromkeys(["classes", "backbone", "loss"])
-        skip = (*fixes, *TEST_TIME, "backbone_weights", "head")
+        skip = (*fixes, *TEST_TIME, "backbone_weights", "head", "norcal")
         self.network = settings.maker("model", NETWORKS, Network, later, skip)
         self.weights = self.architecture_from = None
         if isclass(kind := self.network.kind) and issubclass(kind, Transformers):
@@ -105,6 +105,8 @@ class Assembly:
             min_steps=self._scaled("min_steps", lambda steps, ratio: round(steps / ratio)),
             clip_norm=settings["recipe.clip_norm"],
             ema=settings["ema"],
+            retrain_classifier=settings["retrain_classifier"],
+            norcal=settings["model.norcal"],
         )
 
     def build(self) -> tuple[DetectionModule, DetectionData]:

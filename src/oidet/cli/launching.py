@@ -34,6 +34,7 @@ from oidet.reports.console import show_messages
 from oidet.runs import RunDirectory
 from oidet.training.data import DetectionData
 from oidet.training.launch import Launch
+from oidet.training.module import DetectionModule
 from oidet.training.ranks import Halted, Stopped
 from oidet.training.trainer import Hardware
 
@@ -115,9 +116,10 @@ def _evaluate(settings: Settings) -> Config:
         photos_only=photos_only,
     )
     detector = checkpoint.detector(trust_code=trust, **changes)
+    module = DetectionModule(detector, norcal=settings["model.norcal"])
     job = _job(settings, hardware, dataset.name, checkpoint.model_name, "eval", detector.network)
     lifeline.hold(hardware.launch)
-    return evaluate(job, checkpoint, detector, data)
+    return evaluate(job, checkpoint, module, data)
 
 
 def _adopt_dataset(settings: Settings, checkpoint: Checkpoint, trust_code: bool) -> None:

@@ -17,6 +17,7 @@ LEADER = "OIDET_LEADER"
 
 COMMANDS = {
     "train": ("jobs", "train a detector and score it"),
+    "retrain": ("retraining", "train a finished run's classifier anew on balanced data"),
     "plan": ("planning", "rehearse a run, and say what it will take"),
     "reproduce": ("reproducing", "queue the two published runs and their comparison on SLURM"),
     "eval": ("jobs", "run a checkpoint over a split"),

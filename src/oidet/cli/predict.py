@@ -41,7 +41,7 @@ def predict_command(arguments: list[str]) -> None:
 
     from oidet.detectors.io.checkpoint import load
 
-    changes = {key: getattr(args, key) for key in ("score_threshold", "soft_nms", "flip")}
+    changes = {key: getattr(args, key) for key in ("score_threshold", "soft_nms", "flip", "norcal")}
     detector = load(args.checkpoint, args.device, trust_code=args.trust_code, **changes)
     drawn = []
 
@@ -67,6 +67,10 @@ def predict_command(arguments: list[str]) -> None:
     log.info("Wrote %s%s.", ", and ".join(done), notes)
 
 
+def exponent(text: str) -> float | str:
+    return text if text == "auto" else float(text)
+
+
 def _parse(arguments: list[str]) -> Namespace:
     parser = ArgumentParser("oidet predict", description="Detect objects in photos.")
     add = parser.add_argument
@@ -85,6 +89,8 @@ def _parse(arguments: list[str]) -> Namespace:
     add("--score-threshold", type=float, help="default: the checkpoint's")
     add("--soft-nms", action=BooleanOptionalAction, help="class-wise linear soft-NMS")
     add("--flip", action=BooleanOptionalAction, help="average with the mirror image")
+    about = "lower the scores of frequent classes by this exponent; auto chooses on training photos"
+    add("--norcal", type=exponent, metavar="NUMBER|auto", help=about)
     add("--exif", action=BooleanOptionalAction, default=True, help="apply EXIF orientation")
     add_trust(parser)
     args = parser.parse_args(arguments)

@@ -51,6 +51,7 @@ USAGE = {
             "sampler": "how training photos are drawn. group shuffles them as usual, and "
             "class_aware, the default, shows every class equally often.",
             "loss": "the classification loss; default: standard, the model's own.",
+            "method": "a sampler with a loss or other settings, under one name for sweeps.",
             "init_from": "weights to start from: a checkpoint, hf:NAME or a published experiment",
             "global_batch": "photos in each optimiser step, over all devices",
             "micro_batch": "photos in each forward pass; lower it if memory runs out",
@@ -89,6 +90,8 @@ USAGE = {
             "model.score_threshold": "drop detections that score less; default: the checkpoint's",
             "model.soft_nms": "true lowers the scores of overlapping detections, and keeps them",
             "model.flip": "true averages the detections with those of the mirrored photo",
+            "model.norcal": "an exponent that lowers the scores of frequent classes; auto chooses "
+            "it on training photos",
             "micro_batch": "photos in each forward pass; default: 4",
             **DEVICES,
             "trust_code": "true lets the checkpoint import and run your own classes",

@@ -16,6 +16,7 @@ from oidet.detectors.frame import DetectionFrame
 from oidet.detectors.inputs import Images, Targets, padded_shape, stack_images
 from oidet.detectors.io.weights import read_pretrained
 from oidet.detectors.losses.base import ClassLoss
+from oidet.detectors.losses.norcal import NorCal
 from oidet.detectors.networks.base import Network
 from oidet.detectors.ops.selection import Found, average_views, soft_suppress, suppress
 from oidet.detectors.predicting import predict
@@ -34,6 +35,9 @@ class Detector(nn.Module):
     overlapping detections instead of removing them, and `flip` averages the detections with those
     of the mirrored photo.
     """
+
+    training_images: list[int] | None = None
+    """How many training images held each class, if that is known."""
 
     def __init__(
         self,
@@ -74,6 +78,25 @@ class Detector(nn.Module):
     @property
     def predicts_ancestors(self) -> bool:
         return bool(self.loss and self.loss.predicts_ancestors)
+
+    @property
+    def norcal(self) -> float:
+        """NorCal's exponent. 0 is off."""
+        return self.loss.norcal.exponent if self.loss and self.loss.norcal else 0
+
+    def calibrate(self, exponent: float) -> None:
+        """Set NorCal's exponent, for which `training_images` must be known."""
+        norcal = None
+        if exponent:
+            self.require_calibration()
+            assert self.training_images
+            norcal = NorCal(exponent, self.training_images)
+        for loss in self.class_losses:
+            loss.norcal = norcal
+
+    def require_calibration(self) -> None:
+        if not (self.network.calibrates and self.loss):
+            raise InputError(f"NorCal cannot change the scores of {label(self.network)}.")
 
     @property
     def settings(self) -> SimpleNamespace:
@@ -136,18 +159,8 @@ class Detector(nn.Module):
         parts: dict[int, Detections] = {}
         for places in by_shape.values():
             found = self._find([pictures[place] for place in places], device)
-            for place, (boxes, scores, labels) in zip(places, found, strict=True):
-                corners = boxes.cpu().double().numpy() / np.tile(pictures[place].shape[1::-1], 2)
-                detections = Detections(
-                    np.full(len(corners), images[place], np.int32),
-                    labels.cpu().numpy().astype(np.int16),
-                    scores.cpu().double().numpy().round(8),
-                    corners.clip(0, 1).round(7),
-                )
-                parts[place] = detections.take(
-                    (corners[:, 2:] >= corners[:, :2]).all(axis=1)
-                    & np.isfinite(corners).all(axis=1)
-                )
+            for place, own in zip(places, found, strict=True):
+                parts[place] = as_detections(own, pictures[place], images[place])
         return Detections.join([parts[place] for place in sorted(parts)])
 
     def resize(self, pixels: np.ndarray) -> np.ndarray:
@@ -174,3 +187,16 @@ class Detector(nn.Module):
         if self.soft_nms and iou is not None:
             return [soft_suppress(found, iou, limit, self.score_threshold) for found in candidates]
         return [suppress(found, iou, limit) for found in candidates]
+
+
+def as_detections(found: Found, picture: np.ndarray, image: int) -> Detections:
+    corners = found.boxes.cpu().double().numpy() / np.tile(picture.shape[1::-1], 2)
+    detections = Detections(
+        np.full(len(corners), image, np.int32),
+        found.labels.cpu().numpy().astype(np.int16),
+        found.scores.cpu().double().numpy().round(8),
+        corners.clip(0, 1).round(7),
+    )
+    return detections.take(
+        (corners[:, 2:] >= corners[:, :2]).all(axis=1) & np.isfinite(corners).all(axis=1)
+    )

@@ -7,7 +7,7 @@ import numpy as np
 
 from oidet.classes import Classes
 from oidet.data.holdout import HELD_OUT
-from oidet.detectors.detector import TEST_TIME, Detector
+from oidet.detectors.detector import TEST_TIME
 from oidet.detectors.io.checkpoint import Checkpoint
 from oidet.errors import InputError, some
 from oidet.jobs.identity import refuse_differences, warn_of_other_code
@@ -22,9 +22,10 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(
-    job: Job, checkpoint: Checkpoint, detector: Detector, data: DetectionData
+    job: Job, checkpoint: Checkpoint, module: DetectionModule, data: DetectionData
 ) -> dict[str, Any]:
-    run, dataset = job.run, data.dataset
+    run, dataset, detector = job.run, data.dataset, module.detector
+    norcal = detector.norcal if module.calibrating.wanted is None else module.calibrating.wanted
     data.open(detector, training=False)
     identity = {
         "weights": checkpoint.digest(),
@@ -35,6 +36,7 @@ def evaluate(
         "trainer.precision": job.hardware.arguments["precision"],
         "validation_loss": job.config["validation_loss"],
         **{f"model.{key}": x for key in TEST_TIME if (x := getattr(detector, key)) is not None},
+        **({"model.norcal": norcal} if norcal else {}),
     }
     if run.last.parent.exists() or (run.finished and "identity" not in run.metrics()):
         raise InputError(f"{run.path} holds a training run; choose another run_dir.")
@@ -52,7 +54,6 @@ def evaluate(
             "its photos. dataset.val_list=RUN_DIR/split/held_out.txt gives the run's own."
         )
     known = _known_classes(checkpoint, detector.classes, data)
-    module = DetectionModule(detector)
     module.frequencies = checkpoint.frequencies
     trainer = job.hardware.trainer(
         [LastValidation(), *job.callbacks, ProgressLines(), Preemption()],

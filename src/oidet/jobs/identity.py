@@ -31,6 +31,8 @@ They say how far a run goes and how it is scored, or where the data is, whose co
 NEWER: Config = {
     "callbacks": {},
     "model.head": None,
+    "model.norcal": None,
+    "retrain_classifier": 0,
     "optimizer": None,
     "parameter_groups": None,
     "schedule": None,

@@ -14,6 +14,7 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
+from oidet.detectors.calibration import AUTO
 from oidet.jobs.job import Job
 from oidet.jobs.train import Training, train
 from oidet.runs import RunDirectory
@@ -57,6 +58,8 @@ def rehearse(job: Job, training: Training) -> Measured:
     data, watch = training.data, _Stopwatch()
     on_gpu = job.hardware.arguments["accelerator"] in ("cuda", "gpu")
     steps, size = STEPS * (10 if on_gpu else 1), data.batching.micro_batch
+    if training.module.calibrating.wanted == AUTO:  # the choice would count as a step's time
+        training.module.calibrating.wanted = None
     data.batching = Batching(size, size)
     data.limit_val_batches = VALIDATION_BATCHES * (10 if on_gpu else 1)
     # A callback that saves may have been pointed at the real run directory.

@@ -48,6 +48,8 @@ def conclude(
             trainer.validate(module, data, verbose=False)
         if module.outcome and (found := module.outcome.detections) is not None:
             metrics = _write(job, module, data, found) | facts
+    if module.calibrating.wanted or module.detector.norcal:
+        metrics["norcal"] = module.detector.norcal
     if trainer.is_global_zero:
         job.run.write_metrics(metrics)
     trainer.strategy.barrier()

@@ -75,6 +75,8 @@ def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None
         lines.append(f"Unreadable training photos, skipped: {len(skipped)}")
     for change in metrics.get("training", {}).get("lr_changes", ()):
         lines.append("Learning rate scaled by {scale:g} from step {step:,} on".format(**change))
+    if "norcal" in metrics:
+        lines.append(f"NorCal's exponent: {metrics['norcal']:g}")
     if "coco_AP" in metrics:
         lines.append(f"COCO's AP (IoU 0.5 to 0.95): {percent(metrics['coco_AP'])}")
     for kind in ("AP", "AR") if "coco" in metrics else ():

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from oidet.detectors.detector import Detector
 from oidet.errors import InputError, require_choice, require_count, require_number
 from oidet.parts import label, named
 from oidet.sampling.base import SAMPLERS, ByClass, Sampler
+from oidet.sampling.class_aware import ClassAware
 from oidet.sampling.order import Batching, epoch_order
 from oidet.scoring.protocols import PROTOCOLS
 from oidet.training.batches import Pipeline, TrainingBatches, ValidationBatches
@@ -42,6 +43,8 @@ class DetectionData(pl.LightningDataModule):
 
     pipeline: Pipeline | None = None
     val_pipeline: Pipeline | None = None
+    balanced_from: int | None = None
+    """The step from which class-aware sampling replaces the sampler, for classifier retraining."""
 
     def __init__(
         self,
@@ -100,6 +103,7 @@ class DetectionData(pl.LightningDataModule):
 
     def setup(self, stage: str) -> None:
         assert self.trainer
+        self.balanced_from = None
         self.open(self.trainer.lightning_module.detector, training=stage == "fit")  # type: ignore[arg-type]
 
     def open(self, detector: Detector, *, training: bool) -> None:
@@ -150,15 +154,17 @@ class DetectionData(pl.LightningDataModule):
         step = trainer.global_step
         epoch, done = divmod(step, self.epoch_steps)
         seed_globals(seed_for(self.seed, epoch))
-        data = (self.train_images, self.by_class)
-        order = epoch_order(
-            self.sampler, self.batching, *data, seed=self.seed, epoch=epoch, aspects=self.aspects
-        )
+        data = (self.batching, self.train_images, self.by_class)
+        draw = partial(epoch_order, seed=self.seed, epoch=epoch, aspects=self.aspects)
+        order = draw(self.sampler, *data)
         if len(order) != self.epoch_steps:
             raise InputError(
                 f"{label(self.sampler)} drew {len(order):,} steps for epoch {epoch}, not "
                 f"{self.epoch_steps:,}. Every epoch of a sampler must have the same length."
             )
+        if self.balanced_from is not None:
+            later = order[max(0, self.balanced_from - epoch * self.epoch_steps) :]
+            later[:] = np.resize(draw(ClassAware(), *data), later.shape)
         share = (trainer.global_rank, trainer.world_size)
         return TrainingBatches(self.pipeline, order[done:], step, self.seed, *share)
 

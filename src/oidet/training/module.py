@@ -22,8 +22,10 @@ from oidet.detectors.networks.base import Network
 from oidet.errors import InputError, require_count, require_number, some
 from oidet.scoring.frequency import Frequencies
 from oidet.training.batches import TrainingBatch, ValidationBatch
+from oidet.training.calibrating import Calibrating
 from oidet.training.callbacks.guards import FiniteLoss, SkippedData
 from oidet.training.callbacks.resume import ExactResume
+from oidet.training.callbacks.retraining import Retraining
 from oidet.training.data import DetectionData
 from oidet.training.flags import refuse_wrong_flags
 from oidet.training.running_means import RunningMeans
@@ -45,7 +47,9 @@ class DetectionModule(pl.LightningModule):
     stretches the schedule, and one that stops sooner cuts it off.
 
     `clip_norm` limits the gradient's norm. `ema` is the decay of a running average of the weights,
-    which is then what is scored and saved.
+    which is then what is scored and saved. `retrain_classifier` is the last share of the steps, in
+    which only a new classifier trains. `norcal` is NorCal's exponent, or "auto" to choose it on
+    training photos after the last step.
     """
 
     outcome: Outcome | None = None
@@ -65,6 +69,8 @@ class DetectionModule(pl.LightningModule):
         min_steps: int = 0,
         clip_norm: float | None = None,
         ema: float | None = None,
+        retrain_classifier: float = 0,
+        norcal: float | str | None = None,
     ) -> None:
         super().__init__()
         require_count("recipe.epochs", epochs, 0)
@@ -75,6 +81,8 @@ class DetectionModule(pl.LightningModule):
         self.make_optimizer, self.parameter_groups = optimizer, parameter_groups
         self.schedule, self.epochs, self.min_steps = schedule, epochs, min_steps
         self.average = copy.deepcopy(detector).requires_grad_(False) if ema else None
+        self.retraining = Retraining(detector, retrain_classifier) if retrain_classifier else None
+        self.calibrating = Calibrating([detector, *filter(None, [self.average])], norcal)
         self.means = RunningMeans()
         self.votes: dict[str, float] = {}
         self.tally: dict[str, float] = {}
@@ -111,7 +119,11 @@ class DetectionModule(pl.LightningModule):
             self.frequencies = Frequencies.of(data.train_split, "training")
             epochs = (trainer.max_epochs or 0) * data.epoch_steps
             limits = [limit for limit in (trainer.max_steps, epochs) if limit > 0]
-            self.schedule_steps = max(self.planned_steps(data), min(limits, default=0))
+            self.last_step = min(limits, default=0)
+            self.schedule_steps = max(self.planned_steps(data), self.last_step)
+            if self.retraining:
+                self.retraining.plan(self.schedule_steps)
+        self.calibrating.prepare(data, training=stage == "fit")
         self.frequencies = self.frequencies or Frequencies.of(data.truth, "validation")
         if self.average:
             self.average.limit_detections(self.detector.max_detections)
@@ -123,7 +135,8 @@ class DetectionModule(pl.LightningModule):
 
     def configure_callbacks(self) -> list[pl.Callback]:
         fitting = self.trainer.state.fn == "fit"
-        return [ExactResume(), FiniteLoss(), SkippedData()] if fitting else []
+        own = [ExactResume(), FiniteLoss(), SkippedData(), *filter(None, [self.retraining])]
+        return own if fitting else []
 
     def configure_optimizers(self) -> Any:
         network, schedule = self.detector.network, self.schedule
@@ -143,7 +156,7 @@ class DetectionModule(pl.LightningModule):
             return optimizer
         lengths = (self.schedule_steps, self.data.pass_steps)
         scheduler = StepSchedule(
-            optimizer, lambda _: float(self.lr_scale * schedule(self.global_step, *lengths))
+            optimizer, lambda _: float(self.lr_scale * schedule(self._schedule_step(), *lengths))
         )
         return {
             "optimizer": optimizer,
@@ -181,7 +194,8 @@ class DetectionModule(pl.LightningModule):
         losses = self._share()
         if self.ema and self.average:
             # Early on the decay is lower, so that the average soon forgets the initial weights.
-            update = get_ema_multi_avg_fn(min(self.ema, (1 + step) / (10 + step)))
+            age = self.retraining.stage_step(step) if self.retraining else step
+            update = get_ema_multi_avg_fn(min(self.ema, (1 + age) / (10 + age)))
             update(_floats(self.average), _floats(self.detector), step)
             for kept, live in zip(*map(_statistics, (self.average, self.detector)), strict=True):
                 kept.copy_(live)
@@ -190,6 +204,8 @@ class DetectionModule(pl.LightningModule):
         self._log(step + 1, means | {"train/lr": rate})
         if (step + 1) % (self.trainer.log_every_n_steps or 50) == 0:  # type: ignore[attr-defined]
             self.means.clear()
+        if step + 1 == self.last_step:  # before any callback can save this step
+            self.calibrating.choose(self.global_rank, self.trainer.world_size)
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -201,11 +217,19 @@ class DetectionModule(pl.LightningModule):
     def on_train_start(self) -> None:
         self.means.clear()
 
+    def on_train_end(self) -> None:
+        self.calibrating.give_up()
+
+    def on_predict_start(self) -> None:
+        self.calibrating.choose(self.global_rank, self.trainer.world_size)
+
     def on_validation_start(self) -> None:
         """Live BatchNorm statistics differ among ranks. Checkpoints hold rank 0's, so use those."""
         if self.trainer.world_size > 1:
             for buffer in self.buffers():
                 torch.distributed.broadcast(buffer, 0)
+        if self.trainer.state.fn != "fit":
+            self.calibrating.choose(self.global_rank, self.trainer.world_size)
 
     def validation_step(self, batch: ValidationBatch) -> None:
         detector = self.average or self.detector
@@ -249,6 +273,12 @@ class DetectionModule(pl.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint |= upgraded(checkpoint)
+        if self.trainer.state.fn == "fit" and checkpoint["global_step"] >= self.last_step:
+            self.calibrating.settle(checkpoint["oidet"].get("norcal", 0))
+
+    def _schedule_step(self) -> int:
+        step, retraining = self.global_step, self.retraining
+        return retraining.schedule_step(step, self.schedule_steps) if retraining else step
 
     def _losses(self, detector: Detector, batch: TrainingBatch) -> dict[str, Tensor]:
         seed_globals(batch.seed)

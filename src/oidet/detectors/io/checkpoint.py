@@ -23,6 +23,7 @@ from oidet.atomic import replacing
 from oidet.classes import Classes
 from oidet.data.store import default_cache
 from oidet.detectors.backbones.base import BACKBONES
+from oidet.detectors.calibration import calibrate_loaded, require_exponent
 from oidet.detectors.detector import TEST_TIME, Detector
 from oidet.detectors.heads.base import HEADS
 from oidet.detectors.io.format_1 import upgraded
@@ -124,6 +125,8 @@ class Checkpoint:
         if wrong := misfits(detector.state_dict(), self.weights):
             raise InputError(f"{self.path} no longer fits the code of {self.model_name}: {wrong}.")
         detector.load_state_dict(self.weights)
+        detector.training_images = self.about.get("training_images")
+        detector.calibrate(self.about.get("norcal", 0))
         return detector
 
 
@@ -139,6 +142,7 @@ def load(
     score_threshold: float | None = None,
     soft_nms: bool | None = None,
     flip: bool | None = None,
+    norcal: float | str | None = None,
     trust_code: bool = False,
 ) -> Detector:
     """A detector ready to `predict`, on `device` or else on a GPU if there is one.
@@ -146,16 +150,24 @@ def load(
     `checkpoint` is a file, a run directory, the name of a published experiment, or `hf:NAME` for a
     detector of the transformers library. Weights that are named are downloaded once.
 
+    `norcal` is the exponent of NorCal, which lowers the scores of frequent classes. "auto" chooses
+    it on photos of the training data, which must still be where they were.
+
     `trust_code` lets the checkpoint import and run the user's classes that it was trained with.
     """
-    detector = Checkpoint.open(checkpoint).detector(
+    require_exponent(norcal)
+    saved = Checkpoint.open(checkpoint)
+    detector = saved.detector(
         trust_code=trust_code, score_threshold=score_threshold, soft_nms=soft_nms, flip=flip
     )
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return detector.to(device).eval()
+        detector.to(device).eval()
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"The device {device!r} cannot be used: {error}") from None
+    if norcal is not None:
+        calibrate_loaded(detector, norcal, saved.about.get("dataset"), trust_code=trust_code)
+    return detector
 
 
 def describe(detector: Detector) -> dict[str, Any]:
@@ -165,6 +177,8 @@ def describe(detector: Detector) -> dict[str, Any]:
         "test": {key: getattr(detector, key) for key in TEST_TIME},
         "predicts_ancestors": detector.predicts_ancestors,
         "classes": detector.classes.to_plain(),
+        "training_images": detector.training_images,
+        "norcal": detector.norcal,
     }
 
 

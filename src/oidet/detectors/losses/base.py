@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from oidet.detectors.inputs import Targets
+from oidet.detectors.losses.norcal import NorCal, with_odds
 from oidet.detectors.ops.assignment import IGNORED
 from oidet.parts import Part
 
@@ -72,6 +73,7 @@ class ClassLoss(Part, nn.Module, ABC):
     monotonic = False
     """Whether every score is one rising function of its own logit, so logits can be ranked."""
     counted: Tensor | None = None
+    norcal: NorCal | None = None
 
     def __init_subclass__(cls) -> None:
         """A parent's shortcuts do not hold for methods that its subclass has replaced."""
@@ -86,6 +88,15 @@ class ClassLoss(Part, nn.Module, ABC):
     @abstractmethod
     def scores(self, logits: Tensor) -> Tensor:
         """From (..., columns) logits to (..., classes) scores between 0 and 1."""
+
+    def divided(self, logits: Tensor, log_divisors: Tensor) -> Tensor:
+        """For NorCal: the scores after each class's share is divided, and the shares again sum to
+        1. This default takes the classes as independent, so each has only its own complement."""
+        return with_odds(self.scores(logits), (-log_divisors).exp())
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        """The scores that detections get: `scores`, under NorCal if that is on."""
+        return self.norcal(self.divided, logits) if self.norcal else self.scores(logits)
 
     def layer(self, features: int, columns: int) -> nn.Linear:
         """Faster R-CNN's last layer."""

@@ -54,6 +54,10 @@ class Seesaw(ClassLoss):
     def scores(self, logits: Tensor) -> Tensor:
         return logits[..., 2:].softmax(dim=-1) * logits[..., :2].softmax(dim=-1)[..., 1:]
 
+    def divided(self, logits: Tensor, log_divisors: Tensor) -> Tensor:
+        classes = logits[..., 1:2] + logits[..., 2:].log_softmax(dim=-1) - log_divisors
+        return torch.cat([logits[..., :1], classes], dim=-1).softmax(dim=-1)[..., 1:]
+
 
 class CosineLinear(nn.Linear):
     """Weights and features have unit length, so a frequent class cannot win by its norm."""

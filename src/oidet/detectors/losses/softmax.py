@@ -16,3 +16,6 @@ class Softmax(ClassLoss):
 
     def scores(self, logits: Tensor) -> Tensor:
         return logits.softmax(dim=-1)[..., 1:]
+
+    def divided(self, logits: Tensor, log_divisors: Tensor) -> Tensor:
+        return self.scores(logits - F.pad(log_divisors, (1, 0)))

@@ -1,6 +1,9 @@
 """The interface of a network."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -27,6 +30,8 @@ class Network(Part, nn.Module, ABC):
     max_detections = 100
     not_exported: str | None = None
     """What to do instead, if the network cannot be written as ONNX."""
+    calibrates = False
+    """Whether its scores come from its loss's `calibrated`, which NorCal needs."""
 
     @abstractmethod
     def losses(self, images: Images, targets: Targets) -> dict[str, Tensor]:
@@ -44,6 +49,15 @@ class Network(Part, nn.Module, ABC):
         if targets is None:
             return self.candidates(images, score_threshold)
         return self.losses(images, targets)
+
+    def selector(self, images: Images) -> Callable[[float], list[Found]]:
+        """`candidates` as a function of the threshold. Choosing NorCal's exponent calls it several
+        times, so a network may do here, once, all that comes before its scores."""
+        return partial(self.candidates, images)
+
+    def class_layers(self) -> list[Any]:
+        """The linear or convolutional layers that give the logits, for classifier retraining."""
+        return []
 
     def class_rows(self, classes: int) -> dict[str, Tensor]:
         """For each layer that has rows for classes: a (classes + others, n) table of their

@@ -1,5 +1,8 @@
 """Faster R-CNN on torchvision's layers, with MMDetection's assignment, pooling and losses."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -25,6 +28,7 @@ class FasterRCNN(Network):
     """The defaults are the published run's. `head` is the second stage."""
 
     name = "faster_rcnn"
+    calibrates = True
 
     def __init__(
         self,
@@ -67,6 +71,9 @@ class FasterRCNN(Network):
     def anchor_generator(self) -> GridAnchors:
         return self.rpn.anchor_generator
 
+    def class_layers(self) -> list[Any]:
+        return [x.cls_score for x in self.modules() if isinstance(x, Predictor)]
+
     def class_rows(self, classes: int) -> dict[str, Tensor]:
         tables = {
             "cls_score": torch.arange(classes + max(1, self.loss.extra_columns))[:, None],
@@ -102,16 +109,23 @@ class FasterRCNN(Network):
         return losses | self.roi_heads.losses(regions, wanted)
 
     def candidates(self, images: Images, score_threshold: float) -> list[Found]:
+        return self.selector(images)(score_threshold)
+
+    def selector(self, images: Images) -> Callable[[float], list[Found]]:
         features = self.features(images)
         rois = propose(self.rpn, features, images.sizes, self.proposals, self.proposals)
         guess = self.roi_heads(Regions(features, self.backbone.strides[:-1], rois))
         logits, deltas, origins = (x.reshape(len(rois), -1, *x.shape[1:]) for x in guess)
-        scores = self.loss.scores(logits)
-        chosen = (scores > score_threshold) & (area(rois) > 0)[..., None]
-        found = []
-        for image, size in enumerate(images.sizes.unbind()):
-            roi, label = chosen[image].nonzero().unbind(dim=1)
-            column = delta_column(self.loss, label + 1)
-            boxes = decode(deltas[image][roi, column], origins[image][roi], SCALED, size)
-            found.append(Found(boxes, scores[image][roi, label], label))
-        return found
+
+        def select(score_threshold: float) -> list[Found]:
+            scores = self.loss.calibrated(logits)
+            chosen = (scores > score_threshold) & (area(rois) > 0)[..., None]
+            found = []
+            for image, size in enumerate(images.sizes.unbind()):
+                roi, label = chosen[image].nonzero().unbind(dim=1)
+                column = delta_column(self.loss, label + 1)
+                boxes = decode(deltas[image][roi, column], origins[image][roi], SCALED, size)
+                found.append(Found(boxes, scores[image][roi, label], label))
+            return found
+
+        return select

@@ -1,5 +1,8 @@
 """RetinaNet on torchvision's head, with MMDetection's anchors, assignment and normaliser."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -23,6 +26,7 @@ class RetinaNet(Network):
     """The defaults are the published run's. `head_convs` is the depth of each tower."""
 
     name = "retinanet"
+    calibrates = True
 
     def __init__(
         self,
@@ -51,6 +55,9 @@ class RetinaNet(Network):
         nn.init.constant_(self.head.classification_head.cls_logits.bias, self.loss.bias)
         for head in self.head.children():
             head.conv = head.conv[:head_convs]
+
+    def class_layers(self) -> list[Any]:
+        return [self.head.classification_head.cls_logits]
 
     def class_rows(self, classes: int) -> dict[str, Tensor]:
         rows = torch.arange(self.shapes * (classes + self.loss.extra_columns)).view(self.shapes, -1)
@@ -89,16 +96,24 @@ class RetinaNet(Network):
         }
 
     def candidates(self, images: Images, score_threshold: float) -> list[Found]:
+        return self.selector(images)(score_threshold)
+
+    def selector(self, images: Images) -> Callable[[float], list[Found]]:
         features, head, loss = self.features(images), self.head.classification_head, self.loss
-        levels = []
-        for feature, anchors in zip(features, self.anchor_generator(features), strict=True):
-            logits = by_anchor(head.cls_logits(head.conv(feature)), self.columns)
-            ranked = logits if loss.monotonic else loss.scores(logits.float())
-            best = best_pairs(ranked, self._deltas(feature), anchors, UNIT, images.sizes)
-            levels.append(
-                best._replace(scores=loss.scores(best.scores)) if loss.monotonic else best
-            )
-        return above_threshold(levels, score_threshold)
+        outputs = [
+            (by_anchor(head.cls_logits(head.conv(x)), self.columns), self._deltas(x), anchors)
+            for x, anchors in zip(features, self.anchor_generator(features), strict=True)
+        ]
+
+        def select(score_threshold: float) -> list[Found]:
+            levels, by_logit = [], loss.monotonic and not loss.norcal
+            for logits, deltas, anchors in outputs:
+                ranked = logits if by_logit else loss.calibrated(logits.float())
+                best = best_pairs(ranked, deltas, anchors, UNIT, images.sizes)
+                levels.append(best._replace(scores=loss.scores(best.scores)) if by_logit else best)
+            return above_threshold(levels, score_threshold)
+
+        return select
 
     def _deltas(self, feature: Tensor) -> Tensor:
         head = self.head.regression_head

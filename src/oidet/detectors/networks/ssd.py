@@ -1,5 +1,7 @@
 """SSD on torchvision's head, with MMDetection's anchor sizes and its top-k for each level."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -26,6 +28,7 @@ class SSD(Network):
     """The defaults are the published run's. Any backbone but VGG gets a feature pyramid."""
 
     name = "ssd"
+    calibrates = True
     nms_iou, max_detections = 0.45, 200
 
     def __init__(
@@ -67,6 +70,9 @@ class SSD(Network):
         for conv in self.head.classification_head.module_list:
             nn.init.constant_(conv.bias, loss.bias)
 
+    def class_layers(self) -> list[Any]:
+        return list(self.head.classification_head.module_list)
+
     def class_rows(self, classes: int) -> dict[str, Tensor]:
         columns = classes + self.loss.extra_columns
         return {
@@ -106,7 +112,7 @@ class SSD(Network):
         features = self.features(images)
         outputs = zip(*self._outputs(features), self.anchor_generator(features), strict=True)
         levels = [
-            best_pairs(self.loss.scores(logits.float()), deltas, anchors, SCALED, images.sizes)
+            best_pairs(self.loss.calibrated(logits.float()), deltas, anchors, SCALED, images.sizes)
             for logits, deltas, anchors in outputs
         ]
         return above_threshold(levels, score_threshold)

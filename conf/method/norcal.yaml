@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /sampler: group
+
+model:
+  norcal: auto
