@@ -20,6 +20,9 @@ micro_batch: null # images for each forward pass; by default the recipe's
 group_of: keep # keep, ignore or drop
 ema: null # a decay such as 0.999 scores and keeps a running average of the weights
 retrain_classifier: 0 # the last share of the steps, in which only the classifier trains
+backbone_lr_scale: 1 # the backbone learns at this times the rate of the rest
+layer_decay: 1 # and each of its layers at this times the rate of the next
+feature_cache_gb: 10 # disk for a frozen backbone's output on a CPU; 0 keeps none
 init_from: null
 checkpoint_minutes: 15
 resume_lr_scale: null # after a divergence, 0.5 goes on from the checkpoint at half the rate

@@ -16,7 +16,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from oidet.errors import InputError, require_choice, some
+from oidet.errors import InputError, some
 
 OURS, TARGET, PARTIAL, OPAQUE = "_part_", "_target_", "_partial_", "_object_"
 """The keys that mark a description: one of our parts by name, anything else by its import path,
@@ -48,8 +48,24 @@ def named(package: str, setting: str, part: Any) -> Any:
     """`part` itself or, if it is a short name, our part of that name with its defaults."""
     if not isinstance(part, str):
         return part
-    require_choice(setting, part, own_parts(package))
-    return own_parts(package)[part]()
+    if (factory := own_factory(package, part)) is None:
+        raise InputError(f"{setting} is {part!r}; choose one of {own_names(package)}.")
+    return factory()
+
+
+def own_factory(package: str, name: object) -> Any:
+    """Our part of that name, or None. A part that takes a `source` is named with it, after a
+    colon, as in `timm:resnet18`."""
+    prefix, _, source = str(name).partition(":")
+    kind = own_parts(package).get(prefix)
+    if kind is None or _takes_source(kind) != bool(source):
+        return None
+    return partial(kind, source=source) if source else kind
+
+
+def own_names(package: str) -> str:
+    own = own_parts(package)
+    return ", ".join(f"{name}:NAME" if _takes_source(own[name]) else name for name in own)
 
 
 def short_name(kind: Any) -> str | None:
@@ -189,6 +205,10 @@ def package_digest(package: str) -> str:
 
 def import_path(thing: Any) -> str:
     return f"{thing.__module__}.{thing.__qualname__}"
+
+
+def _takes_source(kind: type) -> bool:
+    return "source" in signature(kind.__init__).parameters  # type: ignore[misc]
 
 
 def _closed_over(function: Any) -> dict[str, Any]:

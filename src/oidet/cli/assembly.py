@@ -5,13 +5,17 @@ import math
 from collections.abc import Callable
 from functools import partial
 from inspect import isclass, isroutine
+from pathlib import Path
 from typing import Any
 
 from oidet.classes import Classes
 from oidet.cli.dataset_settings import dataset_of
 from oidet.cli.factories import built, parameters
 from oidet.cli.settings import Settings
-from oidet.detectors.backbones.base import BACKBONES, Backbone
+from oidet.data.store import default_cache
+from oidet.detectors.backbones.base import BACKBONES, OWN_WEIGHTS, Backbone
+from oidet.detectors.backbones.feature_cache import FeatureCache
+from oidet.detectors.backbones.library import LibraryBackbone
 from oidet.detectors.detector import TEST_TIME, Detector
 from oidet.detectors.heads.base import HEADS, Head
 from oidet.detectors.io.checkpoint import Checkpoint, start_from
@@ -21,11 +25,13 @@ from oidet.detectors.networks.transformers import Transformers
 from oidet.errors import InputError, require_choice, require_count, require_number
 from oidet.parts import PARTIAL, TARGET, locate, own_parts
 from oidet.sampling.base import SAMPLERS, Sampler
+from oidet.training.backbone_rates import BackboneRates
 from oidet.training.data import DetectionData
 from oidet.training.module import DetectionModule
 from oidet.training.schedule import WarmUpAndDecay, recipe_optimizer
 from oidet.training.seeding import seed_globals
 from oidet.training.transforms.base import TRANSFORMS
+from oidet.training.transforms.flip import Flip
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +50,7 @@ class ModelFactory:
             self.backbone = settings.maker("model.backbone", BACKBONES, Backbone, defaults)
             fixes = getattr(self.backbone.kind, "fixes", ())
             if hasattr(self.backbone.kind, "load_pretrained"):
-                self.backbone_weights = str(settings["model.backbone_weights"])
+                self.backbone_weights = _backbone_weights(settings, self.backbone.kind)
         if settings.replaced("loss") or settings["loss.name"] != "standard":
             self.loss = settings.maker("loss", LOSSES, ClassLoss, {"classes": 0, "counts": ()})
         if "head" in takes and (settings.replaced("model.head") or settings.peek("model.head")):
@@ -61,6 +67,16 @@ class ModelFactory:
             self.architecture_from = None if self.weights else settings["init_from"]
             if not (self.weights or self.architecture_from):
                 raise InputError("Set model.weights, such as hf:facebook/detr-resnet-50.")
+
+    @property
+    def backbone_is_fixed(self) -> bool:
+        """Whether none of it trains. Our ResNets freeze only their first stage."""
+        maker = self.backbone
+        if not (maker and isclass(maker.kind) and issubclass(maker.kind, LibraryBackbone)):
+            return False
+        if isinstance(maker.source, LibraryBackbone):
+            return maker.source.frozen
+        return bool((maker.offered | maker.source.keywords).get("frozen"))
 
     def __call__(self, classes: Classes, counts: list[int]) -> Detector:
         backbone = self.backbone and self.backbone()
@@ -96,10 +112,11 @@ class Assembly:
             limit_val_batches=settings["trainer.limit_val_batches"],
             **{key: settings[key] for key in _DATA_SETTINGS},
         )
+        self.feature_cache = self._feature_cache()
         self.module = partial(
             DetectionModule,
             optimizer=self._optimizer(),
-            parameter_groups=self._function("parameter_groups"),
+            parameter_groups=self._function("parameter_groups") or self._backbone_rates(),
             schedule=self._function("schedule") or self._recipe_schedule(),
             epochs=settings["recipe.epochs"],
             min_steps=self._scaled("min_steps", lambda steps, ratio: round(steps / ratio)),
@@ -121,7 +138,11 @@ class Assembly:
                 f"recipe is scaled: {', '.join(changes)}."
             )
         seed_globals(self.data.seed)
-        return self.module(self.model(classes, counts)), self.data
+        module = self.module(self.model(classes, counts))
+        for part in module.modules():
+            if isinstance(part, LibraryBackbone):
+                part.cache = self.feature_cache
+        return module, self.data
 
     def load_initial_weights(self, module: DetectionModule) -> None:
         if self.init_from:
@@ -154,6 +175,22 @@ class Assembly:
             if name in steps
         }
         return [own.get(step, step) if isinstance(step, str) else step for step in steps]
+
+    def _feature_cache(self) -> FeatureCache | None:
+        """Worth its disk only if a frozen backbone sees the same pictures again and again."""
+        folder = self.data.dataset.cache
+        repeats = all(type(transform) is Flip for transform in self.data.transforms)
+        if not (self.model.backbone_is_fixed and repeats):
+            return None
+        require_number("feature_cache_gb", limit := self.settings["feature_cache_gb"], 0)
+        root = Path(folder).expanduser() if folder else default_cache()
+        return FeatureCache(root / "features", limit) if limit else None
+
+    def _backbone_rates(self) -> BackboneRates | None:
+        if not self.model.backbone or self.model.backbone_is_fixed:
+            return None
+        rates = BackboneRates(self.settings["backbone_lr_scale"], self.settings["layer_decay"])
+        return None if rates == BackboneRates() else rates
 
     def _optimizer(self) -> Callable[..., Any]:
         settings = self.settings
@@ -193,6 +230,20 @@ class Assembly:
         call = settings.bind(settings.source(key, None), key)
         uncalled = settings.peek(f"{key}.{PARTIAL}") or isroutine(call.func)
         return call if uncalled else settings.maker(key, None, object)()
+
+
+def _backbone_weights(settings: Settings, kind: Any) -> str:
+    """A recipe's weights are for the recipe's backbone. One from a library brings its own."""
+    key = "model.backbone_weights"
+    is_recipes = key not in settings.given and settings[key] == settings.defaults.get(key)
+    other = settings.peek("model.backbone") != settings.defaults.get("model.backbone")
+    if (
+        hasattr(kind, "pretrained")
+        and is_recipes
+        and (other or settings.replaced("model.backbone"))
+    ):
+        settings.values["model"]["backbone_weights"] = OWN_WEIGHTS
+    return str(settings[key])
 
 
 def _listed(step: Any) -> Any:

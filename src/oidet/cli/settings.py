@@ -18,7 +18,7 @@ from oidet.cli.recipes import dataset_standing_for, model_standing_for
 from oidet.cli.sweeps import parse
 from oidet.errors import InputError
 from oidet.jobs.identity import Config, leaves, within
-from oidet.parts import PARTIAL, TARGET, describe, locate, own_parts, targets_in
+from oidet.parts import PARTIAL, TARGET, describe, locate, own_factory, own_names, targets_in
 
 log = logging.getLogger(__name__)
 
@@ -117,11 +117,11 @@ class Settings:
         if package is None:
             raise InputError(f"{key} needs a _target_, the import path of a class or a function.")
         name = self[f"{key}.name" if isinstance(self.peek(key), dict) else key]
-        if name not in (own := own_parts(package)):
+        if (factory := own_factory(package, name)) is None:
             raise InputError(
-                f"{key} is {name!r}; choose one of {', '.join(own)}, or give a _target_."
+                f"{key} is {name!r}; choose one of {own_names(package)}, or give a _target_."
             )
-        return own[name]
+        return factory
 
     def takes(self, key: str, package: str) -> set[str]:
         """The arguments that the part at `key` has yet to be given."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from oidet.annotations import Detections
 from oidet.classes import Classes
-from oidet.detectors.backbones.base import Backbone
+from oidet.detectors.backbones.base import OWN_WEIGHTS, Backbone
 from oidet.detectors.frame import DetectionFrame
 from oidet.detectors.inputs import Images, Targets, padded_shape, stack_images
 from oidet.detectors.io.weights import read_pretrained
@@ -111,9 +111,15 @@ class Detector(nn.Module):
         )
 
     def load_backbone(self, source: str) -> None:
-        """Start from pretrained weights: a file, a URL or `hf:REPOSITORY`."""
+        """Start from pretrained weights: a file, a URL or `hf:REPOSITORY`. For a backbone from
+        timm or transformers, `"pretrained"` stands for its own."""
         backbone: Any = next(x for x in self.network.modules() if isinstance(x, Backbone))
-        weights = read_pretrained(source)
+        if source == OWN_WEIGHTS and not hasattr(backbone, "pretrained"):
+            raise InputError(
+                f"The backbone {label(backbone)} has no weights of its own. Set "
+                "model.backbone_weights to a file, a URL, hf:REPOSITORY or none."
+            )
+        weights = backbone.pretrained() if source == OWN_WEIGHTS else read_pretrained(source)
         try:
             backbone.load_pretrained(weights)
         except InputError as error:

@@ -17,6 +17,7 @@ CIRCUMSTANCES = (
     *("run_dir", "workers", "sweep", "hydra", "logger", "objects.logger", "trust_code"),
     *("checkpoint_minutes", "resume_lr_scale", "max_unreadable", "dataset.cache", "dataset.shards"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.log_every_n_steps"),
+    "feature_cache_gb",
 )
 """Settings that change nothing about a run, and so are no part of its identity."""
 ADJUSTABLE = (
@@ -33,6 +34,8 @@ NEWER: Config = {
     "model.head": None,
     "model.norcal": None,
     "retrain_classifier": 0,
+    "backbone_lr_scale": 1,
+    "layer_decay": 1,
     "optimizer": None,
     "parameter_groups": None,
     "schedule": None,

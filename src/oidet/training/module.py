@@ -42,9 +42,10 @@ class DetectionModule(pl.LightningModule):
     """A Lightning module that trains and validates a detector on a `DetectionData`.
 
     `optimizer` is called with the trainable weights, or with the groups that `parameter_groups`
-    makes from the network. `schedule` gives a factor on the learning rate at each step. It spans
-    `epochs` passes over the data, but at least `min_steps` steps. A Trainer that runs for longer
-    stretches the schedule, and one that stops sooner cuts it off.
+    makes from the network. A group's `lr_scale` multiplies its learning rate, and `schedule` gives
+    a further factor at each step. The schedule spans `epochs` passes over the data, but at least
+    `min_steps` steps. A Trainer that runs for longer stretches it, and one that stops sooner cuts
+    it off.
 
     `clip_norm` limits the gradient's norm. `ema` is the decay of a running average of the weights,
     which is then what is scored and saved. `retrain_classifier` is the last share of the steps, in
@@ -146,6 +147,9 @@ class DetectionModule(pl.LightningModule):
             optimizer = self.make_optimizer(list(groups))
         except ValueError as error:  # PyTorch's answer to a wrong argument
             raise InputError(f"optimizer: {error}") from None
+        for group in optimizer.param_groups:
+            if "lr_scale" in group:
+                group["lr"] = group["lr"] * group.pop("lr_scale")
         held = {p for group in optimizer.param_groups for p in group["params"]}
         if left := [name for name, p in trained.items() if p not in held]:
             raise InputError(

@@ -9,13 +9,15 @@ from oidet.detectors.inputs import MEAN, STD
 from oidet.parts import Part
 
 BACKBONES = "oidet.detectors.backbones"
+OWN_WEIGHTS = "pretrained"
 
 
 class Backbone(Part, nn.Module, ABC):
     """Turns a batch of normalised photos into feature maps, the finest first.
 
     A backbone that can start from `model.backbone_weights` also has a method
-    `load_pretrained(weights)`, which takes the file's tensors by name.
+    `load_pretrained(weights)`, which takes the file's tensors by name. One that knows where
+    its own are returns them from `pretrained()`.
     """
 
     channels: Sequence[int]
@@ -26,6 +28,10 @@ class Backbone(Part, nn.Module, ABC):
     """How RGB pixels from 0 to 255 are normalised for it."""
     fixes: Sequence[str] = ()
     """A network's settings that have no effect with this backbone."""
+    plain = False
+    """Whether all maps have stride 16, as a vision transformer's do. A pyramid is made of them."""
+    summarises = False
+    """Whether a (B, channels, 1, 1) summary of each photo follows the maps, as a class token."""
 
     @abstractmethod
     def forward(self, pixels: Tensor) -> list[Tensor]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from oidet.detectors.backbones.pyramid import Deepest
 from oidet.detectors.losses.base import Assigned, ClassLoss
 from oidet.detectors.ops import roi_align
 from oidet.detectors.ops.feature_table import FeatureTable
@@ -26,6 +27,7 @@ class Regions(NamedTuple):
     """(B, R, 4) corners in pixels."""
     table: FeatureTable | None = None
     """Of the features, if one has been made already."""
+    deepest: Deepest | None = None
 
     def pooled(self) -> Tensor:
         """(N, channels, 7, 7), by RoIAlign."""
@@ -84,11 +86,13 @@ class Predictor(nn.Module):
     """A head's last two layers. Fine-tuning and classifier retraining find them by this class.
     The logits' layer keeps a leading column even under a loss that has no use for it."""
 
-    def __init__(self, features: int, classes: int, loss: ClassLoss) -> None:
+    def __init__(
+        self, features: int, classes: int, loss: ClassLoss, box_features: int | None = None
+    ) -> None:
         super().__init__()
         self.classes, self.columns = classes, classes + loss.extra_columns
         self.cls_score = loss.layer(features, classes + max(1, loss.extra_columns))
-        self.bbox_pred = nn.Linear(features, 4 * (classes + 1))
+        self.bbox_pred = nn.Linear(box_features or features, 4 * (classes + 1))
 
     def start_small(self, bias: float) -> None:
         """MMDetection's initial weights, with the loss's `bias`."""
@@ -106,6 +110,11 @@ class Predictor(nn.Module):
 class Head(Part, nn.Module, ABC):
     """The base class of Faster R-CNN's second stage. A subclass writes `build` and `forward`. Its
     constructor takes only its own settings."""
+
+    reads_backbone = False
+    """Whether it needs `Regions.deepest`."""
+    backbone_channels: int
+    """Those of `Regions.deepest`. It is set before `build` is called."""
 
     @abstractmethod
     def build(self, channels: int, hidden: int, classes: int, loss: ClassLoss) -> None:

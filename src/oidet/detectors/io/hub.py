@@ -43,7 +43,7 @@ class Architecture:
 
     @classmethod
     def read(cls, source: str) -> "Architecture":
-        with _reading(source) as (transformers, place):
+        with reading(source) as (transformers, place):
             stated = transformers.PreTrainedConfig.get_config_dict(place)[0]
             config = _config(stated, source)
             if Path(place).is_dir() and not any(Path(place).glob("*processor_config.json")):
@@ -54,14 +54,8 @@ class Architecture:
                 processor = transformers.AutoImageProcessor.from_pretrained(
                     place, trust_remote_code=False
                 )
-        unit = 1 / processor.rescale_factor if processor.do_rescale else 1
-        statistics = (processor.image_mean, processor.image_std)
-        mean, std = (
-            (unit * torch.tensor(x, dtype=torch.float64).expand(3)).tolist()
-            for x in (statistics if processor.do_normalize else (0, 1))
-        )
         plain = json.loads(config.to_json_string(use_diff=False))
-        return cls(plain, *_sides(processor, source), mean, std)
+        return cls(plain, *_sides(processor, source), *normalisation(processor))
 
     def to_text(self) -> str:
         return json.dumps(asdict(self))
@@ -83,7 +77,7 @@ class Architecture:
         labels = {"id2label": dict(enumerate(map(str, range(classes)))), "label2id": None}
         any_size = {key: None for key in ("anchor_image_size", "eval_size") if key in self.config}
         config = _config(self.config | labels | any_size, "The checkpoint")
-        model = _library().AutoModelForObjectDetection.from_config(
+        model = library().AutoModelForObjectDetection.from_config(
             config, trust_remote_code=False, dtype=torch.float32
         )
         if (
@@ -98,7 +92,7 @@ class Architecture:
 
     def weights(self, source: str, built: nn.Module) -> dict[str, Tensor]:
         """The tensors for a `built` model. transformers knows the names in its older files."""
-        with _reading(source) as (transformers, place):
+        with reading(source) as (transformers, place):
             model, report = transformers.AutoModelForObjectDetection.from_pretrained(
                 place,
                 config=_config(self.config, source),
@@ -116,7 +110,7 @@ class Architecture:
         return weights
 
 
-def _library() -> Any:
+def library() -> Any:
     if not (find_spec("transformers") and find_spec("timm")):
         raise InputError('This model needs an extra: pip install "oidet[transformers]"')
     import transformers
@@ -125,11 +119,11 @@ def _library() -> Any:
 
 
 @contextmanager
-def _reading(source: str) -> Iterator[tuple[Any, str]]:
+def reading(source: str) -> Iterator[tuple[Any, str]]:
     """The library, and the folder or the name on the hub."""
     if not source.startswith(PREFIX):
         raise InputError(f"model.weights is {source!r}; give hf:OWNER/NAME or hf:FOLDER.")
-    transformers, place = _library(), source.removeprefix(PREFIX)
+    transformers, place = library(), source.removeprefix(PREFIX)
     folder, verbosity = Path(place).expanduser(), transformers.logging.get_verbosity()
     if not folder.is_dir() and (folder.is_absolute() or place[:1] in ("", ".")):
         raise InputError(f"{source} names no folder.")
@@ -156,14 +150,25 @@ def _config(stated: dict[str, Any], source: str) -> Any:
             f"{source} is a model of the type {kind!r}, and the detectors that oidet can use are "
             f"{', '.join(KINDS)}. A backbone goes in model.backbone."
         )
-    return _library().AutoConfig.for_model(**_without_code(stated))
+    return library().AutoConfig.for_model(**without_code(stated))
 
 
-def _without_code(value: Any) -> Any:
+def without_code(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     kept = (key for key in value if not any(word in str(key) for word in _NAMES_CODE))
-    return {key: _without_code(value[key]) for key in kept}
+    return {key: without_code(value[key]) for key in kept}
+
+
+def normalisation(processor: Any) -> tuple[list[float], list[float]]:
+    """An image processor's mean and deviation, for pixels from 0 to 255."""
+    unit = 1 / processor.rescale_factor if processor.do_rescale else 1
+    statistics = (processor.image_mean, processor.image_std)
+    mean, std = (
+        (unit * torch.tensor(x, dtype=torch.float64).expand(3)).tolist()
+        for x in (statistics if processor.do_normalize else (0, 1))
+    )
+    return mean, std
 
 
 def _sides(processor: Any, source: str) -> tuple[int, int | None]:

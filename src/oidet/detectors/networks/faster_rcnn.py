@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from oidet.detectors.backbones.base import Backbone
-from oidet.detectors.backbones.pyramid import Pyramid
+from oidet.detectors.backbones.pyramid import Deepest, Pyramid
 from oidet.detectors.heads.base import HEADS, Head, Predictor, Regions, Wanted, delta_column
 from oidet.detectors.inputs import Images, InputSize, Normalise, Targets
 from oidet.detectors.losses.base import LOSSES, Assigned, ClassLoss
@@ -38,7 +38,7 @@ class FasterRCNN(Network):
         *,
         head: Head | str = "standard",
         short_side: int = 800,
-        long_side: int = 1024,
+        long_side: int | None = 1024,
         channels: int = 256,
         first_level: int = 2,
         anchor_scale: float = 8,
@@ -63,6 +63,7 @@ class FasterRCNN(Network):
         self.normalise = Normalise(self.backbone.body.mean, self.backbone.body.std)
         self.loss: ClassLoss = named(LOSSES, "loss", loss or "softmax")
         second_stage: Head = named(HEADS, "model.head", head)
+        second_stage.backbone_channels = self.backbone.body.channels[-1]
         second_stage.build(channels, hidden, classes, self.loss)
         self.rpn = RPN(channels, GridAnchors.pyramid(self.backbone.strides, [anchor_scale]))
         self.roi_heads = second_stage  # a resumed optimiser knows the weights by their order
@@ -89,8 +90,13 @@ class FasterRCNN(Network):
     def features(self, images: Images) -> list[Tensor]:
         return self.backbone(self.normalise(images))
 
+    def _seen(self, images: Images) -> tuple[list[Tensor], Deepest | None]:
+        if not self.roi_heads.reads_backbone:
+            return self.features(images), None
+        return self.backbone.levels_and_deepest(self.normalise(images))
+
     def losses(self, images: Images, targets: Targets) -> dict[str, Tensor]:
-        features = self.features(images)
+        features, deepest = self._seen(images)
         table = FeatureTable(features)
         inside = self.anchor_generator.inside(features, images.sizes, self.input_size.pad_to)
         losses = rpn_losses(self.rpn, table, inside, targets, self.anchor_samples)
@@ -105,16 +111,16 @@ class FasterRCNN(Network):
         rois = pick(torch.cat([targets.boxes, proposals], dim=1), index)
         truth = pick(targets.boxes, box).flatten(0, 1)
         wanted = Wanted(self.loss, self.loss.columns(targets), Assigned.of(box, targets), truth)
-        regions = Regions(features, self.backbone.strides[:-1], rois, table)
+        regions = Regions(features, self.backbone.strides[:-1], rois, table, deepest)
         return losses | self.roi_heads.losses(regions, wanted)
 
     def candidates(self, images: Images, score_threshold: float) -> list[Found]:
         return self.selector(images)(score_threshold)
 
     def selector(self, images: Images) -> Callable[[float], list[Found]]:
-        features = self.features(images)
+        features, deepest = self._seen(images)
         rois = propose(self.rpn, features, images.sizes, self.proposals, self.proposals)
-        guess = self.roi_heads(Regions(features, self.backbone.strides[:-1], rois))
+        guess = self.roi_heads(Regions(features, self.backbone.strides[:-1], rois, None, deepest))
         logits, deltas, origins = (x.reshape(len(rois), -1, *x.shape[1:]) for x in guess)
 
         def select(score_threshold: float) -> list[Found]:

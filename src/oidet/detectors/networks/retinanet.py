@@ -35,7 +35,7 @@ class RetinaNet(Network):
         loss: ClassLoss | str | None = None,
         *,
         short_side: int = 800,
-        long_side: int = 1024,
+        long_side: int | None = 1024,
         channels: int = 256,
         first_level: int = 3,
         anchor_scale: float = 4,

@@ -1,0 +1,34 @@
+# @package _global_
+# For a small dataset of your own: a frozen DINOv2 under a small detector. On a CPU the backbone
+# looks at each photo once, and its features are cached.
+recipe:
+  name: finetune
+  global_batch: 8
+  micro_batch: 8
+  optimizer: adamw
+  lr: 1e-3
+  weight_decay: 0.05
+  warmup_steps: 30
+  warmup_start: 0.05
+  epochs: 8
+  min_steps: 1000
+  decay_epochs: null # a cosine
+  repeats: 1
+  clip_norm: 10
+  augmentation: none # a mirrored photo would have to go through the backbone too
+  repeat_threshold: 0.1
+  sampled_classes: 50
+
+# These two count once model.frozen=false.
+backbone_lr_scale: 0.05
+layer_decay: 0.8
+
+model:
+  backbone: hf:facebook/dinov2-small
+  backbone_weights: pretrained
+  frozen: true
+  short_side: 320
+  long_side: null # photos are stretched to a square
+  channels: 48
+  first_level: 3
+  score_threshold: 0.001

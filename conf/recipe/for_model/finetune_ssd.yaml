@@ -1,0 +1,3 @@
+# @package _global_
+model:
+  anchor_scale: 2.5

@@ -1,0 +1,89 @@
+"""`model.backbone=timm:NAME`: any network of the timm library that has feature maps."""
+
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any
+
+from torch import Tensor
+
+from oidet.detectors.backbones.library import (
+    PLAIN_STRIDE,
+    LibraryBackbone,
+    cells,
+    in_patches,
+    resampled,
+    standardised,
+    tapped_layers,
+)
+from oidet.errors import InputError, some
+
+ANY_SIZE = ({"dynamic_img_size": True}, {"strict_img_size": False})
+"""How timm's vision transformers and its Swins are told that pictures differ in size."""
+
+
+class Timm(LibraryBackbone):
+    """`source` is timm's name, such as `convnext_tiny.fb_in22k`. A network that takes one size only
+    sees every picture stretched to that size."""
+
+    name = "timm"
+
+    def __init__(self, source: str, frozen: bool = False) -> None:
+        super().__init__(source, frozen)
+        network, self.options = _any_size(source)
+        reductions = network.feature_info.reduction()
+        self.plain = len(reductions) > 1 and len(set(reductions)) == 1
+        if self.plain:
+            self.patch = reductions[0]
+            self.options["out_indices"] = tapped_layers(len(network.feature_info))
+            network = _create(source, **self.options)
+        self.channels = network.feature_info.channels()
+        self.strides = [PLAIN_STRIDE] * len(self.channels) if self.plain else reductions
+        about = network.pretrained_cfg
+        self.mean, self.std = ([255 * x for x in about[key]] for key in ("mean", "std"))
+        fixed = about.get("fixed_input_size") and not set(self.options) - {"out_indices"}
+        self.size = list(about["input_size"][1:]) if fixed else None
+        self.channels_last = getattr(network, "output_fmt", None) == "NHWC"
+        self.adopt(network)
+
+    def maps(self, pixels: Tensor) -> list[Tensor]:
+        seen = in_patches(pixels, self.patch) if self.plain and not self.size else pixels
+        maps = self.network(resampled(seen, self.size) if self.size else seen)
+        maps = [x.permute(0, 3, 1, 2) if self.channels_last else x for x in maps]
+        maps = [resampled(x, cells(pixels, s)) for x, s in zip(maps, self.strides, strict=True)]
+        return list(map(standardised, maps)) if self.plain else maps
+
+    def pretrained(self) -> dict[str, Tensor]:
+        try:
+            return _create(self.source, pretrained=True, **self.options).state_dict()
+        except Exception as error:  # timm's and the hub client's errors share no type
+            raise InputError(
+                f"timm has no weights for {self.source}, or cannot download them "
+                f"({str(error).partition(chr(10))[0]}). Give model.backbone_weights=FILE, or start "
+                "from scratch with model.backbone_weights=none."
+            ) from None
+
+
+def _any_size(source: str) -> tuple[Any, dict[str, Any]]:
+    """The network, and the options that it was made with."""
+    if not find_spec("timm"):
+        raise InputError('model.backbone=timm:... needs an extra: pip install "oidet[timm]"')
+    import timm
+
+    # timm would also take "hf-hub:...", which no checkpoint could build again without the network.
+    if ":" in source or not timm.is_model(source):
+        alike = timm.list_models(f"*{source.rpartition('/')[2][:6]}*")
+        hint = f" It has {some(alike)}." if alike else " See timm.list_models()."
+        raise InputError(f"timm has no network named {source!r}.{hint}")
+    try:
+        for options in ANY_SIZE:
+            with suppress(TypeError):
+                return _create(source, **options), dict(options)
+        return _create(source), {}
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"timm's {source} cannot be a backbone: {error}") from None
+
+
+def _create(source: str, **options: Any) -> Any:
+    import timm
+
+    return timm.create_model(source, features_only=True, **options)

@@ -1,0 +1,72 @@
+"""A head for a strong pretrained backbone and few photos.
+
+Whether a region is an object, and where its edges are, is learnt from all classes together, by the
+ordinary two layers. Which class it is has only that class's photos to learn from, so it gets a
+linear probe: one layer on the backbone's own features of the region and of the whole photo.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.models.detection.faster_rcnn import TwoMLPHead
+
+from oidet.detectors.backbones.pyramid import Deepest, xavier
+from oidet.detectors.heads.base import Guess, Head, Predictor, Regions
+from oidet.detectors.losses.base import ClassLoss
+from oidet.detectors.ops.roi_align import SIZE
+from oidet.errors import require_number
+
+
+class Probe(Head):
+    """`dropout` is the share of the probe's inputs that are hidden from it in training."""
+
+    name = "probe"
+    reads_backbone = True
+
+    def __init__(self, dropout: float = 0.3) -> None:
+        super().__init__()
+        require_number("model.head.dropout", dropout, 0, 0.99)
+        self.dropout = dropout
+
+    def build(self, channels: int, hidden: int, classes: int, loss: ClassLoss) -> None:
+        self.box_head = TwoMLPHead(channels * SIZE**2, hidden)
+        self.objectness = nn.Linear(hidden, loss.extra_columns + 1)
+        self.box_predictor = Predictor(2 * self.backbone_channels, classes, loss, hidden)
+        xavier(self.box_head)
+        self.box_predictor.start_small(0)
+        nn.init.normal_(self.objectness.weight, std=0.01)
+        nn.init.constant_(self.objectness.bias, loss.bias)
+
+    def forward(self, regions: Regions) -> Guess:
+        """The loss's own columns, such as the background's, come from the two layers. So does one
+        logit for all classes, which the probe only shares out among them."""
+        assert regions.deepest
+        hidden, classes = self.box_head(regions.pooled()), self.box_predictor.classes
+        seen = F.dropout(_described(regions.deepest, regions.boxes), self.dropout, self.training)
+        guess = self.box_predictor(seen, hidden, regions.boxes)
+        shares = guess.logits[:, -classes:].log_softmax(dim=1) + math.log(classes)
+        common = self.objectness(hidden).float()
+        return guess._replace(logits=torch.cat([common[:, :-1], common[:, -1:] + shares], dim=1))
+
+
+def _described(deepest: Deepest, boxes: Tensor) -> Tensor:
+    """(N, 2 × channels): the mean of the features under each box, then the photo's summary."""
+    features, stride, summary = deepest
+    rows, columns = (
+        _covered(boxes[..., i] / stride, boxes[..., i + 2] / stride, features.shape[3 - i])
+        for i in (1, 0)
+    )
+    weights = (rows[..., None] * columns[..., None, :]).flatten(2)
+    region = weights @ features.flatten(2).transpose(1, 2)
+    photo = (features.mean(dim=(2, 3)) if summary is None else summary.flatten(1))[:, None]
+    region, photo = (F.layer_norm(x, [int(x.shape[-1])]) for x in (region, photo))
+    return torch.cat([region, photo.expand_as(region)], dim=2).flatten(0, 1)
+
+
+def _covered(low: Tensor, high: Tensor, cells: int) -> Tensor:
+    """(B, R, cells): the share of each span that lies in each cell."""
+    edges = torch.arange(cells, device=low.device)
+    inside = (high[..., None] - edges).clamp(0, 1) - (low[..., None] - edges).clamp(0, 1)
+    return inside / (high - low)[..., None].clamp(min=1e-3)
