@@ -1,9 +1,7 @@
+# Training's settings, so that the check shows photos as that run would see them.
 defaults:
-  - common
+  - train
   - _self_
-  - recipe: null
-  - dataset: toy
-  - override recipe: null # a dataset names its recipe, which only training has use for
 
 photos: true # decode every photo
 out: runs/check-${dataset.name}

@@ -3,9 +3,12 @@
 import logging
 from argparse import ArgumentParser
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
+from oidet.annotations import Annotations
+from oidet.classes import Classes
 from oidet.cli.config import compose, run_with_hydra
 from oidet.cli.dataset_settings import dataset_of
 from oidet.cli.settings import Settings
@@ -13,7 +16,7 @@ from oidet.data import download
 from oidet.data.fetch import Fetcher
 from oidet.data.subset import Selection
 from oidet.errors import InputError, require_number
-from oidet.parts import own_parts, short_name
+from oidet.parts import label, own_parts, short_name
 from oidet.sampling.base import SAMPLERS, Sampler
 
 log = logging.getLogger(__name__)
@@ -79,22 +82,34 @@ def pack_command(arguments: list[str]) -> None:
     run_with_hydra("pack", _pack, arguments)
 
 
-def samplers_for(dataset: str) -> list[Sampler]:
-    """Every sampler, as training on this dataset would configure it."""
+def samplers_for(dataset: str, recipe: dict[str, Any]) -> list[Sampler]:
+    """Every sampler, as training on this dataset with this recipe would configure it."""
     names = sorted(own_parts(SAMPLERS), key=lambda name: name != "group")
     data = [f"dataset={dataset}", "dataset.root=."]  # YOLO has no default, and none is opened
+    data += [f"++recipe.{key}={x}" for key, x in recipe.items() if isinstance(x, int | float)]
     each = (Settings(compose("train", [*data, f"sampler={x}"])) for x in names)
     return [settings.maker("sampler", SAMPLERS, Sampler)() for settings in each]
 
 
 def _check(composed: DictConfig) -> None:
+    from oidet.cli.assembly import Assembly
     from oidet.reports.check import check
+    from oidet.training.batches import Pipeline
 
     settings = Settings.of_job("check", composed)
-    dataset, out, photos = dataset_of(settings), Path(str(settings["out"])), settings.flag("photos")
-    settings.refuse_unread()
-    samplers = samplers_for(short_name(type(dataset.layout)) or "voc")
-    if broken := check(dataset, samplers, out, photos=photos):
+    assembly, out, photos = Assembly(settings), Path(str(settings["out"])), settings.flag("photos")
+    groups = ("trainer", "callbacks", "logger", "run_dir", "checkpoint_minutes", "resume_lr_scale")
+    settings.refuse_unread(dict.fromkeys(groups, "`oidet check` trains nothing; leave it out."))
+    data, dataset = assembly.data, assembly.data.dataset
+
+    def pipeline_of(split: Annotations) -> Pipeline:
+        """Only a network knows the size of its input, which does not depend on its classes."""
+        size = assembly.model(Classes.named("ab"), [1, 1]).network.input_size
+        return Pipeline(split, dataset.photos(training=True), size, data.group_of, data.transforms)
+
+    usual = samplers_for(short_name(type(dataset.layout)) or "voc", settings.values["recipe"])
+    samplers = {label(sampler): sampler for sampler in (*usual, data.sampler)}
+    if broken := check(dataset, list(samplers.values()), pipeline_of, out, photos=photos):
         raise InputError(
             f"{broken:,} photos are missing or broken, or do not fit their boxes; "
             f"see {out / 'problems.csv'}."

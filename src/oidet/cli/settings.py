@@ -63,7 +63,7 @@ class Settings:
         given = [override.key_or_group for override in parse(about.overrides.task)]
         search = [text for text in about.overrides.hydra if text.startswith("hydra.searchpath")]
         defaults, names = hydra_config.defaults(name, choices, search), {}
-        if name == "train":
+        if name in ("train", "check"):
             names["dataset"] = dataset_standing_for(values, objects, choices["dataset"], given)
             names["model"] = model_standing_for(values, objects, given)
         if chosen := [f"{group}={choice}" for group, choice in names.items() if choice]:

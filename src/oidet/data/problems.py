@@ -1,6 +1,6 @@
 """Finding what is wrong with a dataset."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +20,7 @@ TURNED = "EXIF turns to look at"
 UNUSABLE = (MISSING, BROKEN, MISFIT)
 EMPTY, OUTSIDE, TWICE = "Boxes without area", "Boxes out of range", "Duplicate boxes"
 UNUSED = "Classes without boxes"
+BOTH = "Photos in both splits"
 _BLOCK = 1_000_000
 _ROUNDING = 1e-4
 """How far a corner may stray because a centre and a width were each rounded."""
@@ -61,11 +62,18 @@ def spelling_problems(train: Classes, other: Classes) -> Iterator[Problem]:
             yield Problem(MERGED, "", f"{group[-1]!r} is scored as training's {group[0]!r}")
 
 
-def photo_problems(split: Annotations, images: np.ndarray, source: PhotoSource) -> list[Problem]:
+def photo_problems(
+    split: Annotations,
+    images: np.ndarray,
+    source: PhotoSource,
+    look: Callable[[int, np.ndarray], None] | None = None,
+) -> list[Problem]:
+    """`look` gets each usable photo, so that nothing has to decode them all again."""
+
     def examine(image: int) -> Problem | None:
         image_id, file = split.image_id(image), split.file(image)
         try:
-            height, width, _ = source.photo(split, image).shape
+            pixels = source.photo(split, image)
         except FileNotFoundError:
             return Problem(
                 MISSING, image_id, f"{file}: missing from {(source.shards or source).folder}"
@@ -73,6 +81,9 @@ def photo_problems(split: Annotations, images: np.ndarray, source: PhotoSource) 
         except OSError as error:
             kind = MISFIT if isinstance(error, WrongSize) else BROKEN
             return Problem(kind, image_id, f"{file}: {reason(error)}")
+        height, width, _ = pixels.shape
+        if look:
+            look(image, pixels)
         if is_scaled(split, image, (width, height)):
             sizes = both_sizes(split.sizes[image], (width, height))
             return Problem(SCALED, image_id, f"{file}: {sizes}, so its boxes are scaled to fit")

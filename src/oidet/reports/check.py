@@ -2,78 +2,125 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from oidet.annotations import DIFFICULT, GROUP, Annotations
+from oidet.data import problems
 from oidet.data.dataset import Dataset
 from oidet.data.photo_source import ELSEWHERE
-from oidet.data.problems import (
-    EMPTY,
-    MISSING,
-    OUTSIDE,
-    TWICE,
-    UNUSABLE,
-    UNUSED,
-    box_problems,
-    class_problems,
-    photo_problems,
-    spelling_problems,
-)
+from oidet.data.twins import Sketches, twins
+from oidet.parts import label
 from oidet.problem import LEFT_OUT, Problem, summaries
+from oidet.progress import console
 from oidet.reports import plots
+from oidet.reports.check_views import MEASURED, Album, box_sides
 from oidet.reports.console import print_table
+from oidet.reports.html import write_page
+from oidet.reports.scenes import Scene
 from oidet.reports.summary import write_csv
+from oidet.reports.verdict import ClassRow, judge
 from oidet.sampling.base import ByClass, Sampler
+from oidet.training.batches import Pipeline
 
 log = logging.getLogger(__name__)
 
+PHOTOS, CLASSES_PRINTED = 8, 30
+SIDES = (0, 8, 16, 32, 64, 128, 256, np.inf)
 
-def check(dataset: Dataset, samplers: Sequence[Sampler], out: Path, *, photos: bool) -> int:
+
+@dataclass(frozen=True)
+class Examined:
+    name: str
+    split: Annotations
+    sketches: Sketches
+    problems: list[Problem]
+
+
+def check(
+    dataset: Dataset,
+    samplers: Sequence[Sampler],
+    pipeline_of: Callable[[Annotations], Pipeline],
+    out: Path,
+    *,
+    photos: bool,
+) -> int:
     """Print a summary and write the details to `out`. Returns the number of unusable photos."""
-    splits = _splits(dataset)
-    problems: list[list[Problem]] = []
-    unusable = 0
+    train, validation = _examine(dataset, photos)
+    examined = [entry for entry in (train, validation) if entry]
+    shared = {}
+    if train and validation and train is not validation:
+        shared = twins(train.sketches, validation.sketches)
+        for image, other in shared.items():
+            detail = f"{validation.split.file(image)} is training's {train.split.file(other)}"
+            validation.problems.append(
+                Problem(problems.BOTH, validation.split.image_id(image), detail)
+            )
+    names, title = [entry.name for entry in examined], f"{dataset.name} in {dataset.folder}"
+    print_table(["", *names], contents := _contents_table(examined, photos), title)
+    rows = [(entry.name, *problem) for entry in examined for problem in entry.problems]
+    write_csv(out / "problems.csv", ["split", "problem", "image", "detail"], rows)
+    dataset.save_split(out, examined[0].split, examined[-1].split)
+
+    pipeline = pipeline_of(train.split) if train else None
+    labels, sides = box_sides(pipeline) if pipeline else (np.zeros(0), np.zeros(0))
+    classes = _class_rows(train, validation, labels, sides)
+    ranked = sorted(classes, key=lambda row: (-row.boxes, -row.validation_boxes))
+    _print_classes(ranked)
+    if train and len(train.split.box_class):
+        _long_tail(train.split, dataset.training_images(train.split), classes, samplers, out)
+
+    distinct = examined[:1] if train is validation else examined
+    counts = Counter(problem.kind for entry in distinct for problem in entry.problems)
+    there = [entry.name if entry else None for entry in (train, validation)]
+    verdict, album = judge(counts, ranked, sides, there, decoded=photos), Album()
+    values = {
+        "title": title,
+        "verdict": verdict,
+        "splits": names,
+        "contents": contents,
+        "classes": ranked,
+        "sizes": _histogram(sides),
+        "resolution": _resolution(pipeline) if pipeline else "",
+        "galleries": _galleries(album, pipeline, train, validation, shared),
+    }
+    keys = range(len(album.pictures))
+    write_page(out / "check.html", "check.html", values, album.pictures.__getitem__, keys)
+    log.info(
+        "Open %s to see the data. The other files in its folder have the details.",
+        out / "check.html",
+    )
+    lines = [*(f"Note: {x}" for x in verdict.notes), *(f"Obstacle: {x}" for x in verdict.obstacles)]
+    console().print("\n".join(["", *lines]), soft_wrap=True)
+    console().print(verdict.sentence, style="bold")
+    return sum(counts[kind] for kind in problems.UNUSABLE)
+
+
+def _examine(dataset: Dataset, photos: bool) -> tuple[Examined | None, Examined | None]:
+    """The training and the validation split, if they are there. One may serve for both."""
+    splits, examined = _splits(dataset), dict[bool, Examined]()
     for name, split, training in splits:
-        if problems and name == splits[0][0]:  # one split for both purposes
-            problems.append(problems[0])
+        if examined and name == examined[True].name:
+            examined[training] = examined[True]
             continue
-        found: list[Problem] = []
+        sketches, found = Sketches.of(split, dataset.photos(training=training)), []
         if photos:
             images = dataset.training_images(split) if training else np.arange(len(split))
-            found += photo_problems(split, images, dataset.photos(training=training))
+            found = problems.photo_problems(split, images, sketches.photos, sketches.add)
         for line in summaries(found):
             log.warning("In the split %s: %s", name, line)
-        if any(problem.kind == MISSING for problem in found):
+        if any(problem.kind == problems.MISSING for problem in found):
             log.warning("Photos are missing. %s", ELSEWHERE)
-        unusable += sum(problem.kind in UNUSABLE for problem in found)
-        boxes = box_problems(split, dataset.layout.slack_pixels)
-        merged = spelling_problems(splits[0][1].classes, split.classes)
-        problems.append([*split.problems, *merged, *found, *boxes, *class_problems(split)])
-
-    counts = [Counter(problem.kind for problem in found) for found in problems]
-    usual = [*UNUSABLE] * photos + [LEFT_OUT, EMPTY, OUTSIDE, TWICE, UNUSED]
-    kinds = dict.fromkeys([*usual, *sum(counts, Counter())])
-    columns = [
-        _contents(split) | {kind: count[kind] for kind in kinds}
-        for (_, split, _), count in zip(splits, counts, strict=True)
-    ]
-    names = [name for name, *_ in splits]
-    table = [[key, *(f"{column[key]:,}" for column in columns)] for key in columns[0]]
-    print_table(["", *names], table, f"{dataset.name} in {dataset.folder}")
-    rows = [(name, *p) for name, found in zip(names, problems, strict=True) for p in found]
-    write_csv(out / "problems.csv", ["split", "problem", "image", "detail"], rows)
-    dataset.save_split(out, splits[0][1], splits[-1][1])
-
-    _, first, training = splits[0]
-    if training and len(first.box_class):
-        _long_tail(first, dataset.training_images(first), samplers, out)
-        log.info("Details are in %s: problems.csv, classes.csv and long-tail.png.", out)
-    else:
-        log.info("Details are in %s.", out / "problems.csv")
-    return unusable
+        merged = problems.spelling_problems(splits[0][1].classes, split.classes)
+        found += problems.box_problems(split, dataset.layout.slack_pixels)
+        found = [*split.problems, *merged, *found, *problems.class_problems(split)]
+        examined[training] = Examined(name, split, sketches, found)
+    return examined.get(True), examined.get(False)
 
 
 def _splits(dataset: Dataset) -> list[tuple[str, Annotations, bool]]:
@@ -86,27 +133,121 @@ def _splits(dataset: Dataset) -> list[tuple[str, Annotations, bool]]:
         # Training needs image-level labels only under a loss that asks for them.
         labels = all(path.is_file() for path in dataset.files(dataset.train_split))
         splits.append((dataset.train_split, dataset.training(labels=labels), True))
-    else:
-        log.warning("The split %s is not there, and training needs it.", dataset.train_split)
     if has_val:
         splits.append((dataset.val_split, dataset.validation(), False))
-    else:
-        log.warning(
-            "The split %s is not there, and training needs it. dataset.val_split=held_out takes "
-            "one from the training split.",
-            dataset.val_split,
-        )
     return splits
 
 
+def _contents_table(examined: Sequence[Examined], photos: bool) -> list[list[str]]:
+    counts = [Counter(problem.kind for problem in entry.problems) for entry in examined]
+    usual = [*problems.UNUSABLE, problems.BOTH] * photos
+    usual += [LEFT_OUT, problems.EMPTY, problems.OUTSIDE, problems.TWICE, problems.UNUSED]
+    kinds = dict.fromkeys([*usual, *sum(counts, Counter())])
+    columns = [
+        _contents(entry.split) | {kind: count[kind] for kind in kinds}
+        for entry, count in zip(examined, counts, strict=True)
+    ]
+    return [[key, *(f"{column[key]:,}" for column in columns)] for key in columns[0]]
+
+
+def _class_rows(
+    train: Examined | None, validation: Examined | None, labels: np.ndarray, sides: np.ndarray
+) -> list[ClassRow]:
+    """Training's classes in their order, then those that only validation has. Boxes include those
+    of a class's descendants, from which it is learnt too."""
+    rows = []
+    if train:
+        split, known = train.split, train.split.classes
+        counts = zip(split.class_images.lengths.tolist(), split.box_counts.tolist(), strict=True)
+        for i, (images, boxes) in enumerate(counts):
+            median = float(np.median(own)) if len(own := sides[labels == i]) else None
+            rows.append(ClassRow(known.ids[i], known.names[i], images, boxes, 0, median))
+    if validation:
+        known = validation.split.classes
+        places = known.indices_in(train.split.classes) if train else np.full(len(known), -1)
+        for i, boxes in enumerate(validation.split.box_counts.tolist()):
+            if places[i] >= 0:
+                rows[places[i]] = rows[places[i]]._replace(validation_boxes=boxes)
+            else:
+                rows.append(ClassRow(known.ids[i], known.names[i], 0, 0, boxes, None))
+    return rows
+
+
+def _print_classes(ranked: Sequence[ClassRow]) -> None:
+    rows = [
+        [
+            row.name,
+            *(f"{count:,}" for count in (row.boxes, row.images, row.validation_boxes)),
+            "–" if row.median_side is None else f"{row.median_side:.0f}",
+        ]
+        for row in ranked
+    ]
+    if len(rows) > CLASSES_PRINTED:
+        rows[5:-5] = [[f"… {len(rows) - 10:,} more"]]
+    header = ["Class", "Training boxes", "in photos", "Validation boxes", "Median side (px)"]
+    print_table(header, rows, "Classes, with box sizes at the training resolution")
+
+
+def _histogram(sides: np.ndarray) -> dict[str, float]:
+    if not len(sides):
+        return {}
+    names = [
+        f"{low} to {high}" if high < np.inf else f"{low} or more" for low, high in pairwise(SIDES)
+    ]
+    return dict(zip(names, (np.histogram(sides, SIDES)[0] / len(sides)).tolist(), strict=True))
+
+
+def _resolution(pipeline: Pipeline) -> str:
+    short, long = pipeline.input_size.short_side, pipeline.input_size.long_side
+    scaled = f"scaled to fit in {short} × {long}" if long else f"stretched to {short} × {short}"
+    sample = f" These are the boxes of {MEASURED:,} random photos."
+    return f"Photos are {scaled} pixels." + sample * int(pipeline.split.has_box.sum() > MEASURED)
+
+
+def _galleries(
+    album: Album,
+    pipeline: Pipeline | None,
+    train: Examined | None,
+    validation: Examined | None,
+    shared: dict[int, int],
+) -> list[tuple[str, str, list[Scene]]]:
+    galleries = []
+    if pipeline:
+        steps = ", ".join(map(label, pipeline.transforms)) or "none"
+        text = (
+            f"Each photo is followed by one of its views in training. The augmentation is {steps}."
+        )
+        text += " Boxes of one colour are of one class."
+        galleries.append(("Training photos", text, album.augmented(pipeline, PHOTOS)))
+    if validation and validation is not train:
+        scenes = album.samples(validation.split, validation.sketches.photos, PHOTOS)
+        galleries.append(("Validation photos", "They run from frequent to rare classes.", scenes))
+    if train and validation and shared:
+        scenes = []
+        for pair in list(shared.items())[:PHOTOS]:
+            with suppress(OSError):  # under photos=false, they may not be there
+                scenes += [
+                    album.labelled(entry.split, entry.sketches.photos, image, f"In {entry.name}")
+                    for entry, image in zip((validation, train), pair, strict=True)
+                ]
+        text = f"These are {len(scenes) // 2} of {len(shared):,} pairs; problems.csv lists all."
+        galleries.append((problems.BOTH, text, scenes))
+    return galleries
+
+
 def _long_tail(
-    train: Annotations, images: np.ndarray, samplers: Sequence[Sampler], out: Path
+    train: Annotations,
+    images: np.ndarray,
+    classes: Sequence[ClassRow],
+    samplers: Sequence[Sampler],
+    out: Path,
 ) -> None:
     names, sizes = train.classes.names, train.class_images.lengths
     shown = exposure(train, images, samplers)
     plots.save(plots.long_tail(names, sizes, shown), out / "long-tail.png")
-    by_class = zip(train.classes.ids, names, sizes, *shown.values(), strict=True)
-    write_csv(out / "classes.csv", ["id", "name", "images", *shown], by_class)
+    drawn = [*zip(*shown.values(), strict=True), *[[0] * len(shown)] * (len(classes) - len(names))]
+    rows = [(*row[:3], *shares, *row[3:]) for row, shares in zip(classes, drawn, strict=True)]
+    write_csv(out / "classes.csv", [*ClassRow._fields[:3], *shown, *ClassRow._fields[3:]], rows)
     ends = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)][[0, -1]]
     table = [[name, *(f"{100 * shares[i]:.3g}%" for i in ends)] for name, shares in shown.items()]
     header = ["Sampler", *(f"{names[i]} ({sizes[i]:,} images)" for i in ends)]
@@ -121,8 +262,8 @@ def exposure(
     for sampler in samplers:
         draws = np.zeros(len(split))
         draws[images] = sampler.expected_draws(images, by_class)
-        totals = [draws[by_class.of(label)].sum() for label in range(len(split.classes))]
-        shares[sampler.name] = np.array(totals) / draws.sum()
+        totals = [draws[by_class.of(i)].sum() for i in range(len(split.classes))]
+        shares[label(sampler)] = np.array(totals) / draws.sum()
     return shares
 
 

@@ -98,7 +98,7 @@ def contact_sheet(scenes: Sequence[Scene], load: Loader) -> Image.Image:
         axes, pixels = figure.add_subplot(rows, columns, place + 1), load(scene.photo)
         shown = np.full((3, 4, 3), 235, np.uint8) if pixels is None else pixels
         axes.imshow(shown, extent=(0, 1, 1, 0), aspect=shown.shape[0] / shown.shape[1])
-        for style, corners, text in scene.marks:
+        for style, corners, text, _ in scene.marks:
             (x, y), (width, height) = corners[:2], corners[2:] - corners[:2]
             colour, line = _STYLES[style]
             axes.add_patch(Rectangle((x, y), width, height, fill=False, ec=colour, lw=1.6, ls=line))

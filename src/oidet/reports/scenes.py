@@ -20,6 +20,8 @@ class Mark(NamedTuple):
     """`true`, `unfound` or `false`."""
     corners: np.ndarray
     text: str = ""
+    hue: int | None = None
+    """In degrees, in place of the style's colour."""
 
 
 class Scene(NamedTuple):

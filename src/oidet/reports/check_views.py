@@ -1,0 +1,103 @@
+"""A dataset as training will see it: its photos with their labels, and its boxes' sizes."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from oidet.annotations import GROUP, Annotations
+from oidet.boxes import has_area
+from oidet.data.photo_source import PhotoSource
+from oidet.reports.scenes import Mark, Scene
+from oidet.threads import prefetched
+from oidet.training.batches import Pipeline
+
+MEASURED = 2000
+"""The photos that are opened to learn their size, where the annotations do not state it."""
+BOXES_DRAWN = 100
+
+
+@dataclass(frozen=True)
+class Album:
+    """Makes scenes, and keeps the pictures that they show."""
+
+    pictures: list[np.ndarray] = field(default_factory=list)
+
+    def labelled(self, split: Annotations, photos: PhotoSource, image: int, title: str) -> Scene:
+        """Raises `OSError` if the photo cannot be read."""
+        pixels, rows = photos.load(split.file(image)), split.box_rows(image)
+        marks = _marks(split, split.box_corners[rows], split.box_class[rows])
+        groups = np.count_nonzero(split.box_flags[rows] & GROUP)
+        title += f", with {groups:,} group-of or crowd" * bool(groups)
+        return self._scene(pixels, title, split.file(image), marks)
+
+    def samples(self, split: Annotations, photos: PhotoSource, count: int) -> list[Scene]:
+        scenes = []
+        for image in spread(split, count):
+            with suppress(OSError):  # which is reported as a problem
+                scenes.append(self.labelled(split, photos, image, "As labelled"))
+        return scenes
+
+    def augmented(self, pipeline: Pipeline, count: int) -> list[Scene]:
+        """Pairs of a photo as it is labelled, and as one step of training gets it."""
+        split, rng, scenes = pipeline.split, np.random.default_rng(0), []
+        for image, photo in pipeline.load(spread(split, count))[0]:
+            images, targets, *_ = pipeline.batch([(image, photo)], {}, rng)
+            width, height = size = images.sizes[0].tolist()
+            pixels = images.pixels[0, :height, :width].numpy().clip(0, 255).astype(np.uint8)
+            boxes, regions = (
+                x[0].numpy() / np.tile(size, 2) for x in (targets.boxes, targets.regions)
+            )
+            labels = targets.labels[0].numpy()
+            marks = _marks(split, boxes[labels >= 0], labels[labels >= 0])
+            marks += [Mark("unfound", box, "no loss") for box in regions]
+            scenes.append(self.labelled(split, pipeline.photos, image, "As labelled"))
+            scenes.append(self._scene(pixels, "As trained on", split.file(image), marks))
+        return scenes
+
+    def _scene(self, pixels: np.ndarray, title: str, file: str, marks: list[Mark]) -> Scene:
+        self.pictures.append(pixels)
+        boxes = f"{len(marks):,} box{'es' * (len(marks) != 1)}"
+        boxes += f", {BOXES_DRAWN} of them drawn" * (len(marks) > BOXES_DRAWN)
+        detail = f"{file} · {pixels.shape[1]} × {pixels.shape[0]} · {boxes}"
+        return Scene(len(self.pictures) - 1, title, detail, marks[:BOXES_DRAWN])
+
+
+def _marks(split: Annotations, corners: np.ndarray, labels: np.ndarray) -> list[Mark]:
+    """Each class has a colour. Only its first box is named, or names would hide a crowded photo."""
+    first = np.unique(labels, return_index=True)[1]
+    return [
+        Mark("true", box, split.classes.names[label] * (i in first), (50 + 137 * label) % 360)
+        for i, (box, label) in enumerate(zip(corners, labels.tolist(), strict=True))
+    ]
+
+
+def spread(split: Annotations, count: int) -> list[int]:
+    """Random images of classes from the most frequent to the rarest."""
+    by_class, rng = split.class_images, np.random.default_rng(0)
+    ranked = np.argsort(-by_class.lengths, kind="stable")[: np.count_nonzero(by_class.lengths)]
+    places = np.linspace(0, len(ranked) - 1, count if len(ranked) else 0).round().astype(int)
+    return list(dict.fromkeys(int(rng.choice(by_class.of(label))) for label in ranked[places]))
+
+
+def box_sides(pipeline: Pipeline) -> tuple[np.ndarray, np.ndarray]:
+    """The class of each box, and its shorter side in the pixels that the network gets, before any
+    augmentation. Of a large split these are a sample; boxes of unreadable photos are left out."""
+    split = pipeline.split
+
+    def sides(image: int) -> tuple[np.ndarray, np.ndarray] | None:
+        try:
+            stated = len(split.sizes) and (split.sizes[image] > 0).all()
+            size = split.sizes[image] if stated else pipeline.photos.size(split.file(image))
+        except OSError:
+            return None
+        rows = split.box_rows(image)
+        corners = split.box_corners[rows].clip(0, 1)
+        pixels = (corners[:, 2:] - corners[:, :2]) * pipeline.input_size.of(*map(round, size))
+        return split.box_class[rows][has_area(corners)], pixels.min(axis=1)[has_area(corners)]
+
+    images = np.random.default_rng(0).permutation(np.flatnonzero(split.has_box))[:MEASURED]
+    parts: Sequence = [(np.zeros(0, int), np.zeros(0)), *filter(None, prefetched(sides, images))]
+    labels, lengths = map(np.concatenate, zip(*parts, strict=True))
+    return labels, lengths

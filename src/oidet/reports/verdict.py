@@ -1,0 +1,89 @@
+"""What `oidet check` concludes from its findings."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from oidet.data.problems import BOTH, EMPTY, OUTSIDE, TURNED, TWICE, UNUSABLE
+from oidet.errors import some
+from oidet.problem import LEFT_OUT
+
+TINY_SIDE, TINY_SHARE = 8, 0.1
+"""A box narrower than the finest usual stride is hard to learn. This share of them is many."""
+FEW_BOXES = 20
+_EFFECTS = {
+    BOTH: "They make the validation score too high; take them out of one split.",
+    LEFT_OUT: "Neither training nor scoring sees them.",
+    EMPTY: "Training drops them, and in validation they count as missed.",
+    OUTSIDE: "Training clips them to their photos.",
+    TWICE: "In validation, each needs a prediction of its own.",
+    TURNED: "Their boxes may have been drawn before the turn.",
+}
+
+
+class ClassRow(NamedTuple):
+    id: str
+    name: str
+    images: int
+    """Training images with a box of the class."""
+    boxes: int
+    validation_boxes: int
+    median_side: float | None
+    """Of its training boxes' shorter sides, in the network's pixels."""
+
+
+class Verdict(NamedTuple):
+    obstacles: list[str]
+    notes: list[str]
+
+    @property
+    def sentence(self) -> str:
+        if self.obstacles:
+            return "Verdict: not ready to train on."
+        return f"Verdict: ready to train on{', but read the notes above' * bool(self.notes)}."
+
+
+def judge(
+    counts: Counter[str],
+    classes: Sequence[ClassRow],
+    sides: np.ndarray,
+    splits: Sequence[str | None],
+    *,
+    decoded: bool,
+) -> Verdict:
+    """`counts` has the problems of each kind. `splits` has the names of the training and the
+    validation split, with None for one that is not there."""
+    train, validation = splits
+    obstacles, notes = [], []
+    if unusable := sum(counts[kind] for kind in UNUSABLE):
+        obstacles.append(f"{unusable:,} photos are missing or broken, or do not fit their boxes.")
+    if not any(row.boxes for row in classes):
+        obstacles.append(f"The training split {'has no boxes' if train else 'is not there'}.")
+    if not validation:
+        remedy = "dataset.val_split=held_out takes one from the training split"
+        obstacles.append(f"The validation split is not there; {remedy}.")
+    if train == validation:
+        notes.append("Training and validation are one split, so the score will be too high.")
+    notes += [
+        f"{kind}: {counts[kind]:,}. {then}" for kind, then in _EFFECTS.items() if counts[kind]
+    ]
+    unseen = [row.name for row in classes if row.validation_boxes and not row.boxes]
+    unscored = [row.name for row in classes if row.boxes and not row.validation_boxes]
+    few = [row.name for row in classes if 0 < row.boxes < FEW_BOXES]
+    for names, what, effect in (
+        (unseen, "with validation boxes but no training box", "They cannot be learnt."),
+        (unscored, "without a validation box", "The mAP says nothing of them."),
+        (few, f"with under {FEW_BOXES} training boxes", "Expect a low AP on them."),
+    ):
+        if names and train and validation:
+            notes.append(f"Classes {what}: {len(names):,} ({some(names, 3)}). {effect}")
+    if len(sides) and (tiny := (sides < TINY_SIDE).mean()) >= TINY_SHARE:
+        notes.append(
+            f"{tiny:.0%} of the boxes are under {TINY_SIDE} pixels across as the network gets "
+            "them. Raise model.short_side and model.long_side, or cut the photos into tiles."
+        )
+    if not decoded:
+        notes.append("With photos=false, the photos were neither checked nor compared.")
+    return Verdict(obstacles, notes)
