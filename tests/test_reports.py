@@ -11,8 +11,11 @@ from exports import voc
 from helpers import ROOT, metrics, settings
 from plain_rules import PARENTS, as_tables, average_precisions, random_case
 
+from oidet.annotations import Detections
+from oidet.classes import Classes
 from oidet.data.truth import open_truth
 from oidet.evaluator import read_inputs
+from oidet.formats import predictions
 from oidet.reports import html
 from oidet.reports.curves import charts
 from oidet.reports.findings import Findings
@@ -131,6 +134,20 @@ def test_a_report_without_predictions_or_other_classes(oidet_command):
     oidet_command("score", "--boxes=boxes.csv", "--predictions=found.csv", "--report=page.html")
     page = Path("page.html").read_text(encoding="utf-8")
     assert "Missed: cat" in page and "confused" not in page and "Wrong class" not in page
+
+
+def test_formulas_stay_text_in_predictions_and_are_read_back():
+    names = ["=1+1", "@SUM(A1)", "-2+3", "+cmd|' /C calc'!A0", "'=quoted", "-plain_4.jpg", "it's"]
+    classes, each = Classes(tuple(names), tuple(names)), np.arange(len(names))
+    found = Detections(each, each, np.ones(len(each)), np.tile([0.0, 0, 1, 1], (len(each), 1)))
+    predictions.write_csv(Path("found.csv"), found, names, classes)
+    written = pd.read_csv("found.csv")
+    assert (
+        list(written.ImageID) == list(written.LabelName) == [f"'{x}" for x in names[:5]] + names[5:]
+    )
+    for source in ("found.csv", written):
+        table = predictions.read_prediction_table(source)
+        assert table.text["ImageID"].rows() == table.text["LabelName"].rows() == names
 
 
 def test_photos_shrink_until_the_page_fits(monkeypatch):

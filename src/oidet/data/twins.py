@@ -13,7 +13,7 @@ from oidet.data.photo_source import PhotoSource
 
 COARSE, FINE = 4, 32
 """The sides of the two sketches."""
-COARSE_LEVELS, FINE_LEVELS = 4, 24
+COARSE_LEVELS, FINE_LEVELS = 6, 24
 """By how many of the 255 levels the sketches of one photo may differ, in any cell."""
 _BLOCK = 100_000
 

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from oidet.formats.delimited import trimmed
+from oidet.formats.formulas import restored
 
 
 class Text(NamedTuple):
@@ -51,7 +52,7 @@ class Collector:
         if not self.length:
             return Text(np.zeros(0, np.int32), [])
         values = pa.concat_arrays([dictionary for _, dictionary in self.dictionaries])
-        distinct = trimmed(values).dictionary_encode()
+        distinct = restored(trimmed(values)).dictionary_encode()
         recoding, codes = np.from_dlpack(distinct.indices), self.numbers()[0]
         for rows, dictionary in self.dictionaries:
             codes[rows], recoding = recoding.take(codes[rows]), recoding[len(dictionary) :]

@@ -16,7 +16,7 @@ from oidet.annotations import Annotations, Detections
 from oidet.atomic import replacing
 from oidet.classes import Classes
 from oidet.errors import InputError, some
-from oidet.formats import coco_results, columns, pixels
+from oidet.formats import coco_results, columns, formulas, pixels
 from oidet.formats.coco_results import Results
 from oidet.formats.columns import CORNERS, IMAGE, LABEL, SCORE
 from oidet.formats.image_names import ImageNames
@@ -160,10 +160,12 @@ def write_table(path: Path, table: pa.Table) -> None:
 
 
 def write_tables(
-    path: Path, header: Sequence[str], tables: Iterable[pa.Table], texts: Iterable[str]
+    path: Path, header: Sequence[str], tables: Iterable[pa.Table], texts: Sequence[str]
 ) -> None:
     """`texts` are all that the text columns hold. They are quoted only if one needs it."""
     quoting = "needed" if set("".join(texts)) & set(',"\r\n') else "none"
+    if any(map(formulas.is_harmful, texts)):
+        tables = map(formulas.harmless, tables)
     with replacing(path) as draft, draft.open("wb") as file:
         file.write(",".join(header).encode() + b"\n")
         options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting)

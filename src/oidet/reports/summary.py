@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from oidet.atomic import replacing
+from oidet.formats.formulas import inert
 from oidet.progress import console
 from oidet.reports.console import percent, print_table
 from oidet.scoring.frequency import Frequencies
@@ -91,10 +92,6 @@ def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """For spreadsheets: text that one would take for a formula gets a leading apostrophe."""
-
-    def inert(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
-
     with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([header, *(map(inert, row) for row in rows)])
 
