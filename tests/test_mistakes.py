@@ -94,7 +94,7 @@ def test_confusions_photos_and_sizes_worked_by_hand(by_hand):
     ]
 
 
-@pytest.mark.parametrize("protocol", ["official", "mmdet", "tsd", "voc"])
+@pytest.mark.parametrize("protocol", ["official", "mmdet", "tsd", "voc", "coco", "lvis"])
 def test_each_hit_finds_one_object_of_its_own(protocol):
     """With groups, difficult boxes, a hierarchy, and ties of every sort."""
     for seed in range(8):

@@ -5,18 +5,18 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from oidet.annotations import Annotations
 from oidet.classes import Classes
-from oidet.cli.config import compose, run_with_hydra
+from oidet.cli.config import CONF, compose, resolved, run_with_hydra
 from oidet.cli.dataset_settings import dataset_of
 from oidet.cli.settings import Settings
 from oidet.data import download
 from oidet.data.fetch import Fetcher
 from oidet.data.subset import Selection
 from oidet.errors import InputError, require_number
-from oidet.parts import label, own_parts, short_name
+from oidet.parts import label, own_parts
 from oidet.sampling.base import SAMPLERS, Sampler
 
 log = logging.getLogger(__name__)
@@ -82,12 +82,12 @@ def pack_command(arguments: list[str]) -> None:
     run_with_hydra("pack", _pack, arguments)
 
 
-def samplers_for(dataset: str, recipe: dict[str, Any]) -> list[Sampler]:
-    """Every sampler, as training on this dataset with this recipe would configure it."""
+def samplers_for(recipe: dict[str, Any]) -> list[Sampler]:
+    """Every sampler, as training under this recipe would configure it."""
     names = sorted(own_parts(SAMPLERS), key=lambda name: name != "group")
-    data = [f"dataset={dataset}", "dataset.root=."]  # YOLO has no default, and none is opened
-    data += [f"++recipe.{key}={x}" for key, x in recipe.items() if isinstance(x, int | float)]
-    each = (Settings(compose("train", [*data, f"sampler={x}"])) for x in names)
+    recipe = compose("train")["recipe"] | recipe  # a recipe may lack what other samplers read
+    files = (OmegaConf.load(CONF / "sampler" / f"{name}.yaml") for name in names)
+    each = (Settings(resolved(DictConfig({"recipe": recipe, "sampler": x}))) for x in files)
     return [settings.maker("sampler", SAMPLERS, Sampler)() for settings in each]
 
 
@@ -107,7 +107,7 @@ def _check(composed: DictConfig) -> None:
         size = assembly.model(Classes.named("ab"), [1, 1]).network.input_size
         return Pipeline(split, dataset.photos(training=True), size, data.group_of, data.transforms)
 
-    usual = samplers_for(short_name(type(dataset.layout)) or "voc", settings.values["recipe"])
+    usual = samplers_for(settings.values["recipe"])
     samplers = {label(sampler): sampler for sampler in (*usual, data.sampler)}
     if broken := check(dataset, list(samplers.values()), pipeline_of, out, photos=photos):
         raise InputError(

@@ -43,7 +43,7 @@ def write_report(
         "title": title,
         "metrics": metrics,
         "results": {name: findings.results[name] for name in shown_protocols(metrics)},
-        "judged_as_voc": findings.protocol.coco,
+        "many_thresholds": findings.protocol.coco,
         "bands": bands,
         "classes": classes,
         "decades": math.ceil(math.log10(max([10, *(c["training_boxes"] for c in classes)]))),

@@ -67,7 +67,8 @@ def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None
         lines.append(f"By protocol: {_pairs(protocols)}")
     by_cost = sorted(metrics.get("mistake_costs", {}).items(), key=lambda item: -item[1])
     if costs := {kind: cost for kind, cost in by_cost if cost >= 0.0005}:
-        lines.append(f"mAP to gain by mending one kind of mistake: {_pairs(costs)}")
+        figure = "AP50" if "coco" in metrics else "mAP"
+        lines.append(f"{figure} to gain by mending one kind of mistake: {_pairs(costs)}")
     if losses := metrics.get("losses"):
         lines.append(f"Validation loss: {sum(losses.values()):.4f}")
     if unreadable := metrics.get("unreadable"):
