@@ -34,8 +34,10 @@ def content(table):
 
 
 @pytest.mark.parametrize("style", [{}, {"separators": (",", ":")}, {"indent": "\t"}])
-def test_regular_entries_are_read_as_a_table(style, monkeypatch):
-    entries = results(file_name='é "1".jpg', category="hen", area=None)
+def test_regular_entries_are_read_by_column(style, monkeypatch):
+    entries = results(file_name='é "1".jpg', category="hen [a: b]", area=None)
+    for entry in entries:
+        entry["segmentation"] = {"size": [1, 2], "counts": "a:[" * entry["category_id"]}
     path = write("r.json", "\ufeff" + json.dumps(entries, **style).replace("\n", "\r\n") + "\n")
     expected = content(parse_results(entries, "r"))
     monkeypatch.setattr("oidet.formats.coco_results._piece", None)
@@ -46,7 +48,7 @@ def test_regular_entries_are_read_as_a_table(style, monkeypatch):
     "change",
     [
         {"category": "hen [old]"},
-        {"category": "hen: old"},
+        {"category": "hen, old"},
         {"category": "}, {" * 300},
         {"category": None},
         {"image_id": "7"},

@@ -1,10 +1,12 @@
 """COCO's instances JSON."""
 
+import gc
 import json
 import math
 import re
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -35,6 +37,19 @@ _OUTLINE = re.compile(rb'"segmentation": ?\[\[[^"]*\]\]')
 _LVIS_LISTS = {"neg_category_ids": ABSENT, "not_exhaustive_category_ids": NOT_EXHAUSTIVE}
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Python would spend a third of the time looking for cycles among a large file's entries."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def read_coco(
     path: Path, *, placeholders: bool = True, boxless: bool = False, lvis: bool = False
 ) -> Annotations:

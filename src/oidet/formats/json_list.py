@@ -1,8 +1,8 @@
 """A long JSON list of objects, a block at a time.
 
-Python's parser needs a gigabyte and several seconds for each million detections. But a program
-writes every entry alike, so with its punctuation turned into commas and line breaks such a list is
-a table, which Arrow reads on several threads. A block of any other kind goes to Python's parser.
+Python's parser needs about a gigabyte and several seconds for each million detections. But a
+program writes every entry alike, so that each value lies at a known distance from the commas around
+it. Arrow converts such values a column at a time. Any other block goes to Python's parser.
 """
 
 import json
@@ -13,17 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 
 from oidet.formats import delimited
 
-BLOCK_BYTES = 4 << 20
-_START = re.compile(rb"(\xef\xbb\xbf)?\s*\[(?=\s*\{)")
-_LAST_GAP = re.compile(rb"(?s).*\}(?=\s*,\s*\{)")
-_DISTINCT = pa.dictionary(pa.int32(), pa.binary())
-_AS_TABLE = bytes.maketrans(b":}{[]\n\r", b",\n" + b"\t" * 5)
-"""Arrow passes over tabs around a number. JSON allows none in a string, so a string that this has
-changed does not pass for another."""
+BLOCK_BYTES = 2 << 20
+_MAX_ENTRY_BYTES = 1 << 16
+_START = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*(?=\{)")
+_BETWEEN = re.compile(rb"\}\s*(,\s*)\{")
+_LAST_END = re.compile(rb"(?s).*\}(?=\s*,\s*\{)")
+_BEFORE_VALUE = re.compile(rb'(?:[\s\[{]|"[^"]*"\s*:)*')
 
 
 class Irregular(Exception):
@@ -38,17 +36,18 @@ class Coded(NamedTuple):
 
 
 def blocks(path: Path) -> Iterator[bytes]:
-    """Runs of entries, each run with a comma before it. A cut that falls inside an entry leaves a
+    """Runs of entries, each entry with a comma before it. A cut that falls inside an entry leaves a
     block that `entries` does not accept."""
     with delimited.opened(path) as stream:
         rest = stream.read(4096)
         if not (start := _START.match(rest)):
             raise Irregular
-        rest = b"," + rest[start.end() :]
+        between = _BETWEEN.search(rest)
+        rest = (between[1] if between else b",") + rest[start.end() :]
         while more := memoryview(stream.read_buffer(BLOCK_BYTES)):
-            if gap := _LAST_GAP.match(more):
-                yield rest + more[: gap.end()]
-                rest = bytes(more[gap.end() :])
+            if last := _LAST_END.match(more):
+                yield rest + more[: last.end()]
+                rest = bytes(more[last.end() :])
             elif len(rest := rest + more) > delimited.MAX_LINE_BYTES:
                 raise Irregular
         if not (rest := rest.rstrip()).endswith(b"]"):
@@ -67,57 +66,74 @@ def columns(
     block: bytes, numbers: Collection[str], coded: Collection[str]
 ) -> tuple[dict[str, list[np.ndarray]], dict[str, Coded]] | None:
     """For the keys in `numbers`, a column for each number of the value, and for those in `coded`
-    their plain values. None unless every entry has the keys of the first, in the same order."""
+    their plain values. None unless the entries differ in nothing but their values."""
     try:
-        (first,) = entries(block[: block.find(b"}") + 1])
-        # A row is a blank cell before the entry's comma, then each key and the cells of its value.
-        keys, values, width = [], {}, 1
+        head = block[1:_MAX_ENTRY_BYTES].decode("latin-1").lstrip()
+        first, places, width = json.JSONDecoder().raw_decode(head)[0], {}, 0
         for key, value in first.items():
-            keys.append(width)
-            values[key] = range(width + 1, width + 1 + (len(value) if type(value) is list else 1))
-            width = values[key].stop
-        wanted = {key: values[key] for key in (*numbers, *coded) if key in first}
-        if any(type(first.get(key)) is list for key in coded) or not block.endswith(b"}"):
+            places[key] = range(width, width := width + _cells(value))
+        if (spans := _spans(block, width)) is None:
             return None
-        types = dict.fromkeys(keys, pa.binary())
-        for key, cells in wanted.items():
-            types |= dict.fromkeys(cells, pa.float64() if key in numbers else _DISTINCT)
-        table = _read(block.translate(_AS_TABLE), width, types)
-        if not all(map(_all_alike, (table[cell] for cell in keys))):
+        if any(isinstance(first.get(key), list | dict) for key in coded):
             return None
         return (
-            {k: [np.from_dlpack(table[i]) for i in c] for k, c in wanted.items() if k in numbers},
-            {key: _coded(table[cells[0]]) for key, cells in wanted.items() if key in coded},
+            {
+                key: [_kept(_cut(block, spans[i]).cast(pa.float64()), "f8") for i in places[key]]
+                for key in numbers
+                if key in first and not isinstance(first[key], dict)
+            },
+            {key: _coded(_cut(block, spans[places[key][0]])) for key in coded if key in first},
         )
-    except (ValueError, AttributeError, Irregular):
+    except (ValueError, AttributeError, RecursionError, Irregular):
         return None
 
 
-def _all_alike(cells: pa.Array) -> bool:
-    """A file's first entry may have other space before it than the rest."""
-    return len({cell.strip() for cell in cells[:2].to_pylist()}) == 1 and cells[2:].equals(
-        cells[1:-1]
-    )
+def _cells(value: Any) -> int:
+    """Into how many pieces its commas part a value."""
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return sum(map(_cells, inner)) or 1
 
 
-def _read(text: bytes, width: int, types: dict[int, pa.DataType]) -> dict[int, pa.Array]:
-    table = pyarrow.csv.read_csv(
-        pa.py_buffer(text),
-        pyarrow.csv.ReadOptions(
-            column_names=list(map(str, range(width))), use_threads=False, block_size=len(text) + 1
-        ),
-        pyarrow.csv.ParseOptions(quote_char=False, ignore_empty_lines=False),
-        pyarrow.csv.ConvertOptions(
-            column_types={str(cell): kind for cell, kind in types.items()},
-            include_columns=list(map(str, types)),
-            null_values=[],
-        ),
-    )
-    return {cell: column.chunk(0) for cell, column in zip(types, table.columns, strict=True)}
+def _spans(block: bytes, width: int) -> np.ndarray | None:
+    """(value, entry, 2): where each value starts and ends, if all that lies between the values is
+    the same in every entry."""
+    commas = np.flatnonzero(np.frombuffer(block, np.uint8) == ord(",")).astype(np.int32)
+    if not width or len(commas) % width or commas[0]:
+        return None
+    edges = np.append(commas, np.int32(len(block)))
+    cells = block[1 : edges[width]].split(b",")
+    before = [b"," + _BEFORE_VALUE.findall(cell)[0] for cell in cells]
+    after = [cell[len(cell.rstrip(b"]} \t\r\n")) :] for cell in cells]
+    spans = np.empty((width, len(commas) // width, 2), np.int32)
+    for i, own in enumerate(spans):
+        own[:, 0] = commas[i::width] + len(before[i])
+        own[:, 1] = edges[i + 1 :: width] - len(after[i])
+        if (own[:, 0] >= own[:, 1]).any():
+            return None
+    for i, own in enumerate(spans):
+        # The text from the value before. The block's very first value has none before it.
+        text, ends = after[i - 1] + before[i], own[0 if i else 1 :, 0]
+        every = np.ndarray(len(block) - len(text) + 1, f"V{len(text)}", block, strides=(1,))
+        if every[ends - len(text)].tobytes() != text * len(ends):
+            return None
+    return spans if block.endswith(after[-1]) else None
 
 
-def _coded(cells: pa.DictionaryArray) -> Coded:
-    values = entries(b"," + b",".join(cells.dictionary.to_pylist()))
-    if len(values) != len(cells.dictionary):
+def _cut(block: bytes, spans: np.ndarray) -> pa.Array:
+    """The text of each span, without a copy. Arrow's texts lie end to end, so the gaps between
+    the spans are there too, as nulls."""
+    buffers = (b"\x55" * (len(spans) // 4 + 1), spans, block)
+    return pa.Array.from_buffers(pa.binary(), spans.size - 1, list(map(pa.py_buffer, buffers)))
+
+
+def _kept(cells: pa.Array, kind: str) -> np.ndarray:
+    """The numbers that came of `_cut`'s texts, without its nulls."""
+    return np.frombuffer(cells.buffers()[1], kind, len(cells))[::2]
+
+
+def _coded(cells: pa.Array) -> Coded:
+    distinct = cells.dictionary_encode()
+    values = entries(b"," + b",".join(distinct.dictionary.to_pylist()))
+    if len(values) != len(distinct.dictionary):
         raise Irregular
-    return Coded(np.from_dlpack(cells.indices), values)
+    return Coded(_kept(distinct.indices, "i4"), values)

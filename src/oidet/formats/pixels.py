@@ -56,9 +56,10 @@ def to_fractions(table: Table, sizes: np.ndarray, remedy: str) -> None:
     images, corners = table.text[IMAGE.name], table.numbers["corners"]
     if (lacking := ~(sizes > 0).all(axis=1)).any():
         raise lacks_size(table, int(lacking.argmax()), remedy)
-    for side, values in enumerate(corners):
-        values /= sizes[:, side % 2].take(images.codes)
-    if (far := ((corners < -SLACK) | (corners > 1 + SLACK)).any(axis=0)).any():
+    for side in range(2):
+        corners[side::2] /= sizes[:, side][images.codes]
+    if corners.min(initial=0) < -SLACK or corners.max(initial=0) > 1 + SLACK:
+        far = ((corners < -SLACK) | (corners > 1 + SLACK)).any(axis=0)
         cause = f"this box lies far outside its photo ({far.sum():,} in all). Is the size right"
         log.warning("%s?", str(table.refusal(far.argmax(), cause)).rstrip("."))
 

@@ -4,6 +4,7 @@ Unlike in the other protocols, a prediction whose best box is taken falls back t
 So predictions take turns, but each turn serves every image, class, size and threshold at once.
 """
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -111,7 +112,9 @@ def mean(figures: Sequence[dict[str, float]], key: str) -> float | None:
 
 def places(truth: Annotations) -> np.ndarray:
     """Each image's place among equal scores, which pycocotools orders by the dataset's ids."""
-    ids: list = [truth.source_id(image) for image in range(len(truth))]
+    if not len(truth.source_ids):
+        return np.arange(len(truth))
+    ids = json.loads(b"[%b]" % b",".join(truth.source_ids.tolist()))
     if any(isinstance(image_id, str) for image_id in ids):
         ids = list(map(str, ids))
     return np.argsort(sorted(range(len(ids)), key=ids.__getitem__))
@@ -120,7 +123,7 @@ def places(truth: Annotations) -> np.ndarray:
 def _in_pixels(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """(4, N) x, y, width and height. Rounding gives back the numbers that a COCO file had, so
     that an overlap exactly at a threshold falls on the same side as in pycocotools."""
-    boxes = (corners * np.tile(sizes, 2).astype(np.float64)).T
+    boxes = np.multiply(corners.T, np.tile(sizes.T, (2, 1)), dtype=np.float64, order="C")
     boxes[2:] -= boxes[:2]
     return boxes.round(9)
 
@@ -148,7 +151,8 @@ def _overlaps(ours: np.ndarray, theirs: np.ndarray, crowd: np.ndarray) -> np.nda
     """IoU, or for a crowd the share of the prediction that it covers. The steps are those of
     pycocotools, since another order of them rounds otherwise."""
     ends = np.minimum(ours[:2] + ours[2:], theirs[:2] + theirs[2:])
-    shared = (ends - np.maximum(ours[:2], theirs[:2])).clip(0).prod(axis=0)
+    ends -= np.maximum(ours[:2], theirs[:2])
+    shared = np.multiply(*np.maximum(ends, 0, out=ends))
     own = ours[2] * ours[3]
     whole = np.where(crowd, own, own + theirs[2] * theirs[3] - shared)
     return np.divide(shared, whole, out=np.zeros_like(shared), where=shared > 0)
@@ -176,7 +180,7 @@ def match(truth: Annotations, sizes: np.ndarray, found: Detections, most: int = 
     contenders = contenders[np.argsort(turn[contenders], kind="stable")]
     for playing in np.split(contenders, run_starts(turn[contenders])[1:]):
         player, box = cells.expand(cell[playing])
-        overlap = _overlaps(ours[:, playing[player]], theirs[:, box], crowd[box])
+        overlap = _overlaps(ours.take(playing[player], 1), theirs.take(box, 1), crowd[box])
         if not len(pairs := np.flatnonzero(overlap >= THRESHOLDS[0])):
             continue
         # A prediction prefers a box that counts, then the larger overlap, then the later box.
@@ -212,7 +216,11 @@ def class_aps(own: Outcomes, boxes: np.ndarray) -> dict[str, float]:
     """One class's APs from its ranked outcomes, without the sizes that it has no box of. An AP is
     the mean of the precision envelope at 101 recalls."""
     hits, steps = np.flatnonzero(own.hit), len(THRESHOLDS)
-    seen = unpacked(~own.ignored).cumsum(axis=0, dtype=np.int32)[hits]
+    # Most predictions are near no box, and so count alike at every threshold of a size.
+    alike = (own.hit == 0) & ((own.ignored ^ own.ignored >> 1) & _REACHED[-2] == 0)
+    others, shifts = np.flatnonzero(~alike), np.arange(len(SIZES))[:, None] * steps
+    seen = unpacked(~own.ignored[others]).cumsum(axis=0)[others.searchsorted(hits)]
+    seen += (~own.ignored * alike >> shifts & 1).cumsum(axis=1).T[hits, :, None]
     size, threshold, rank = np.nonzero(unpacked(own.hit[hits]).transpose(1, 2, 0))
     curve = size * steps + threshold
     before = np.arange(len(curve)) - curve.searchsorted(np.arange(len(SIZES) * steps))[curve]

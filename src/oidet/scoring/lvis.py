@@ -11,7 +11,7 @@ import numpy as np
 
 from oidet.annotations import ABSENT, DIFFICULT, NOT_EXHAUSTIVE, Annotations, Detections
 from oidet.boxes import has_area
-from oidet.ragged import best_of_each, gather, offsets_of, sorting
+from oidet.ragged import best_of_each, offsets_of, sorting
 from oidet.scoring import coco
 from oidet.scoring.bootstrap import Evidence
 from oidet.scoring.matching import Matches, chunks, counted_boxes
@@ -38,10 +38,11 @@ def lvis_result(
     outcomes, classes = _outcomes(truth, detections, usual | fixed), []
     figures: list[list[dict[str, float]]] = [[], []]
     for label, own, boxes in coco.by_class(truth, outcomes, images):
-        part = own.take(usual[own.row])
+        is_usual, is_fixed = usual[own.row], fixed[own.row]
+        part = own if is_usual.all() else own.take(is_usual)
         aps = aps_fixed = coco.class_aps(part, boxes)
-        if (usual[own.row] != fixed[own.row]).any():
-            aps_fixed = coco.class_aps(own.take(fixed[own.row]), boxes)
+        if (is_usual != is_fixed).any():
+            aps_fixed = coco.class_aps(own.take(is_fixed), boxes)
         entry = coco.class_entry(truth, label, part, int(boxes[0]))
         band = (truth.classes.frequencies and truth.classes.frequencies[label]) or None
         classes.append(replace(entry, ap=aps["AP"], ap_fixed=aps_fixed["AP"], frequency=band))
@@ -77,23 +78,20 @@ def _as_scored(truth: Annotations) -> Annotations:
 
 
 def _outcomes(truth: Annotations, detections: Detections, wanted: np.ndarray) -> coco.Outcomes:
-    sizes, order = coco.photo_sizes(truth), sorting(detections.image)
-    every = np.arange(len(wanted), dtype=np.int32)[order]
+    images, sizes = np.arange(len(truth)), coco.photo_sizes(truth)
+    looked_for, partly = (truth.labelled(images, value) for value in (ABSENT, NOT_EXHAUSTIVE))
+    looked_for[truth.boxes()[:2]] = True
+    rows = np.flatnonzero(wanted & looked_for[detections.image, detections.label])
+    rows = rows[sorting(detections.image[rows])].astype(np.int32)
 
     def match(chunk: slice) -> coco.Outcomes:
-        rows = every[chunk][wanted[every[chunk]]]
-        images, place = np.unique(detections.image[rows], return_inverse=True)
-        looked_for = truth.labelled(images, ABSENT)
-        owner, boxes = gather(truth.box_offsets, images)
-        looked_for[owner, truth.box_class[boxes]] = True
-        rows = rows[looked_for[place, detections.label[rows]]]
-        rows = rows[has_area(detections.corners[rows])]
-        own = coco.match(truth, sizes, detections.take(rows), most=len(rows))
-        partly = truth.labelled(images, NOT_EXHAUSTIVE)[images.searchsorted(own.image), own.label]
-        own.ignored[partly] |= ~own.hit[partly]
-        return own._replace(row=rows[own.row])
+        found = detections.take(rows[chunk])
+        kept = np.flatnonzero(has_area(found.corners))
+        own = coco.match(truth, sizes, found.take(kept), most=len(kept))
+        ignored = np.where(partly[own.image, own.label], ~own.hit, own.ignored)
+        return own._replace(row=rows[chunk][kept[own.row]], ignored=ignored)
 
-    pieces = list(chunks(detections.image[order], len(truth.classes))) or [slice(0)]
+    pieces = list(chunks(detections.image[rows], len(truth.classes))) or [slice(0)]
     return coco.Outcomes.join(prefetched(match, pieces))
 
 
