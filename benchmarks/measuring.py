@@ -24,6 +24,8 @@ class Cost(NamedTuple):
     seconds: float
     gigabytes: float
     output: str
+    cpu_seconds: float
+    """Over all threads. Unlike the wall time, it hardly depends on what else is running."""
 
 
 def measure(command: Sequence[object]) -> Cost:
@@ -37,7 +39,8 @@ def measure(command: Sequence[object]) -> Cost:
     if status:
         sys.exit(f"Failed: {' '.join(map(str, command))}")
     unit = 1 if sys.platform == "darwin" else 1024
-    return Cost(time.perf_counter() - start, usage.ru_maxrss * unit / 1e9, output)
+    wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+    return Cost(wall, usage.ru_maxrss * unit / 1e9, output, cpu)
 
 
 def median_costs(commands: dict[str, Sequence[object]], repeats: int) -> dict[str, Cost]:
