@@ -1,13 +1,14 @@
 """What the parity cases cannot show of the published recipe."""
 
 import math
+from pathlib import Path
 from types import SimpleNamespace
 
 import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import detector, history, train
+from helpers import detector, history, settings, train
 
 import oidet
 from oidet.cli.assembly import Assembly
@@ -35,7 +36,7 @@ def rate(run, *position):
 
 def test_the_six_experiments():
     found = {}
-    for path in (CONF / "experiment").glob("*.yaml"):
+    for path in (x for x in (CONF / "experiment").glob("*.yaml") if "by MMDet" in x.read_text()):
         config = compose("train", [f"experiment={path.stem}"])
         run, data = Assembly(Settings(config)), config["dataset"]["name"]
         assert (config["trainer"]["precision"], config["published"]["protocol"]) == (32, "mmdet")
@@ -54,6 +55,18 @@ def test_the_six_experiments():
         ("retinanet", "oi_v6", "group"): (0.615, 0.05, 64, 2),
         ("ssd", "oi_v6", "group"): (0.354, 0.02, 256, 8),
     }
+
+
+@pytest.mark.parametrize("name", ["tsd_challenge2019", "challenge2019_best"])
+def test_the_experiments_with_tsds_head_train_and_report(name, small, oidet_command):
+    full = compose("train", [f"experiment={name}"])
+    assert (full["model"]["backbone"], full["recipe"]["epochs"]) == ("resnet50", 12)
+    tiny = [f"model.{x}" for x in ("backbone=tiny", "backbone_weights=none", "short_side=96")]
+    tiny += [f"model.{x}=16" for x in ("channels", "hidden", "proposals", "roi_samples")]
+    short = ("dataset=toy", "trainer.max_steps=1", "trainer.limit_val_batches=1", "global_batch=2")
+    output = oidet_command("train", *settings(small, "run", f"experiment={name}", *tiny, *short))
+    assert "loss_box_margin" in Path("run/history.jsonl").read_text()
+    assert ("by TSD's authors for the full run: 72.2 (tsd)" in output) == ("best" not in name)
 
 
 def test_learning_rates():

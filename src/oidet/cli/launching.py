@@ -162,7 +162,7 @@ def _job(
     os.environ[LEADER] = str(os.getpid())
     own = {"oidet": f"{version('oidet')} ({parts.package_digest('oidet')})"}
     code = own | parts.code_digest([identity(config, by_content=False), parts.describe(loaded)])
-    published = (config.get("published") or {}).get("mAP")
+    published = config["published"] if "mAP" in (config.get("published") or {}) else None
     return Job(run, config, code, hardware, callbacks, loggers(run.path), published)
 
 

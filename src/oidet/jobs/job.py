@@ -27,8 +27,8 @@ class Job:
     hardware: Hardware
     callbacks: Sequence[pl.Callback]
     loggers: Sequence[Logger]
-    published: float | None = None
-    """MMDetection's mAP for this experiment, under `mmdet`."""
+    published: dict[str, Any] | None = None
+    """This experiment's published `mAP` and its `protocol`, and `by` whom if not MMDetection."""
 
     def held(self, trainer: pl.Trainer) -> AbstractContextManager[None]:
         """Rank 0 locks the run directory for all."""

@@ -94,7 +94,7 @@ def _write(
     if outcome.losses:
         metrics["losses"] = outcome.losses
     if job.published is not None:
-        metrics["published"] = {"mAP": job.published, "protocol": "mmdet"}
+        metrics["published"] = {"protocol": "mmdet"} | job.published
     split = (dataset.folder, dataset.val_split)
     metrics |= dataset.layout.extra_metrics(*split, truth, found, data.val_images)
     write_report(folder / "report.html", findings, metrics, folder.name, job.run)

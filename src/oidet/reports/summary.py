@@ -85,7 +85,9 @@ def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None
         lines.append(_pairs({k: v for k, v in metrics["coco"].items() if k.startswith(kind)}))
     if published := metrics.get("published"):
         figure = f"{percent(published['mAP'])} ({published['protocol']})"
-        lines.append(f"Published by MMDetection for the full run: {figure}")
+        lines.append(
+            f"Published by {published.get('by', 'MMDetection')} for the full run: {figure}"
+        )
     out = console()
     out.print("\n".join(["", *lines]), soft_wrap=True)
     out.print(headline(metrics), style="bold", soft_wrap=True)
