@@ -1,8 +1,21 @@
 """The long-tail losses against their authors' numbers, and their statistics within a run."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
-from helpers import assert_close, checkpoint, long_tail_answers, train
+from helpers import (
+    assert_close,
+    assert_same_weights,
+    checkpoint,
+    finish,
+    long_tail_answers,
+    metrics,
+    settings,
+    start,
+    train,
+)
 
 from oidet.detectors.inputs import Targets
 from oidet.detectors.losses.base import Assigned, ClassLoss, Level
@@ -104,3 +117,52 @@ def test_the_running_average_keeps_the_statistics_as_they_are(method, small):
     live = {key: value for key, value in state.items() if key.startswith("detector.network.loss.")}
     assert live and all(value.sum() > 0 for value in live.values())
     assert all(state[key.replace("detector", "average")].equal(x) for key, x in live.items())
+
+
+ELSEWHERE = """
+import multiprocessing, os, signal, oidet
+from oidet.cli import api  # imported once, before the forks
+
+def killed(settings):
+    def die(module, optimizer):
+        if module.global_step == 3:  # this step's statistics are counted, and not yet summed
+            os.kill(os.getpid(), signal.SIGKILL)
+        clip(module, optimizer)
+    clip = oidet.DetectionModule.on_before_optimizer_step
+    oidet.DetectionModule.on_before_optimizer_step = die
+    oidet.train(*settings, "checkpoint_minutes=0")
+
+for name, settings in RUNS.items() if "LOCAL_RANK" not in os.environ else ():
+    own = [*settings, f"run_dir=killed-{name}"]
+    (child := multiprocessing.get_context("fork").Process(target=killed, args=[own])).start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
+for name, settings in RUNS.items():
+    oidet.train(*settings, f"run_dir=two-{name}", "trainer.devices=2")
+"""
+
+
+@pytest.mark.cluster
+def test_statistics_depend_neither_on_the_ranks_nor_on_a_kill(small):
+    shared = ("model.frozen=true", "recipe.optimizer=sgd", "recipe.lr=0.01", "recipe.epochs=0")
+    shared += ("recipe.min_steps=5", "recipe.global_batch=8", "recipe.warmup_steps=0")
+    own = {
+        "eqlv2": ("model.head=tsd", "model.hidden=32"),
+        "seesaw": ("ema=0.9", "retrain_classifier=0.6", "model.norcal=auto"),
+        "efl": (),
+    }
+    runs = {
+        name: (f"method={name}", *shared, *more, "trainer.limit_val_batches=0")
+        for name, more in own.items()
+    }
+    given = {k: [x for x in settings(small, "", *v) if x != "run_dir="] for k, v in runs.items()}
+    Path("elsewhere.py").write_text(f"RUNS = {given}{ELSEWHERE}")
+    finish(start([sys.executable, "elsewhere.py"]))
+    for name, options in runs.items():
+        assert checkpoint(f"killed-{name}")["global_step"] == 3
+        for folder in (name, f"killed-{name}"):
+            train(small, folder, *options)
+        assert_same_weights(name, f"killed-{name}")
+        one, two = (checkpoint(folder)["state_dict"] for folder in (name, f"two-{name}"))
+        torch.testing.assert_close(one, two, rtol=1e-5, atol=1e-5)
+    assert metrics("seesaw")["norcal"] == metrics("two-seesaw")["norcal"]
