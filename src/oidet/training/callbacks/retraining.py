@@ -69,10 +69,9 @@ class Retraining(pl.Callback):
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         if trainer.global_step == self.start:
             self._begin(trainer, pl_module)
-        if trainer.global_step >= self.start:  # BatchNorm's statistics are frozen too
-            pl_module.detector.eval()
-            for part in (*self.layers, *pl_module.detector.class_losses):
-                part.train()
+        for layer in pl_module.detector.modules() if trainer.global_step >= self.start else ():
+            if getattr(layer, "track_running_stats", False):  # BatchNorm's are frozen too
+                layer.eval()
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: Any, optimizer: Any) -> None:
         """DDP needs a gradient for every weight that it began with, so they are dropped here."""
