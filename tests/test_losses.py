@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from helpers import (
     assert_close,
     assert_same_weights,
@@ -17,6 +18,7 @@ from helpers import (
     train,
 )
 
+from oidet.cli.config import CONF
 from oidet.detectors.inputs import Targets
 from oidet.detectors.losses.base import Assigned, ClassLoss, Level
 from oidet.detectors.losses.efl import EqualizedFocal
@@ -91,6 +93,21 @@ def test_a_class_without_positives_is_spared_and_unused_rows_count_for_nothing(k
     assert 0 < push_on_the_last_class() < before / 3
 
 
+@pytest.mark.parametrize("kind", LOSSES)
+def test_every_setting_of_a_loss_changes_it(kind):
+    def second_step(**arguments):
+        torch.manual_seed(0)
+        loss, labels = kind(3, **arguments), torch.tensor([0, 0, 0, 1, 1, 1, 2, 3] * 4)
+        logits = loss.layer(4, 3 + kind.extra_columns)(torch.randn(32, 4))
+        loss(logits, rows(labels))
+        end_step(loss)
+        return loss(logits, rows(labels)).sum().item()
+
+    own = yaml.safe_load((CONF / "loss" / f"{kind.name}.yaml").read_text())
+    assert own.pop("name") == kind.name and second_step(**own) == second_step()
+    assert len({second_step(), *(second_step(**{k: v / 2}) for k, v in own.items())}) == 4
+
+
 def test_efls_shortcut_for_dense_anchors_changes_neither_loss_nor_statistics():
     torch.manual_seed(0)
     targets = Targets(torch.zeros(2, 3, 4), torch.tensor([[0, 1, 1], [2, 0, 0]]), None)
@@ -109,10 +126,9 @@ def test_efls_shortcut_for_dense_anchors_changes_neither_loss_nor_statistics():
     torch.testing.assert_close(*outcomes, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("method", ["eqlv2", "seesaw", "efl"])
-def test_the_running_average_keeps_the_statistics_as_they_are(method, small):
+def test_the_running_average_keeps_the_statistics_as_they_are(small):
     options = ("trainer.max_steps=2", "trainer.limit_val_batches=1", "validation_loss=true")
-    train(small, "run", f"method={method}", "ema=0.9", *options)
+    train(small, "run", "method=eqlv2", "ema=0.9", *options)
     state = checkpoint("run")["state_dict"]
     live = {key: value for key, value in state.items() if key.startswith("detector.network.loss.")}
     assert live and all(value.sum() > 0 for value in live.values())

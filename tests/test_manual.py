@@ -67,7 +67,7 @@ def parse(arguments):
 
         def stop(parser, *args, **kwargs):
             left = real(parser, *args, **kwargs)[1]
-            if command == "reproduce":  # which hands the rest on to sbatch and to `train`
+            if command in ("reproduce", "retrain"):  # which hand the rest on, to `train` or sbatch
                 compose("train", *(x for x in left if not x.startswith("--")))
             else:
                 assert not left, f"oidet {command} does not take {left}"

@@ -99,6 +99,11 @@ class Assembly:
         seed_globals(settings["seed"])  # arguments that are objects are built as they are read
         self.settings, self.model = settings, ModelFactory(settings)
         self.init_from, self.scaled = settings["init_from"], dict[str, Any]()
+        if settings["retrain_classifier"] == 1 and not self.init_from:
+            raise InputError(
+                "retrain_classifier=1 trains nothing but the classifier, so it needs init_from. "
+                "`oidet retrain RUN` sets both."
+            )
         settings.read |= {"recipe.name", "published"}
         require_count("global_batch", batch := settings["global_batch"])
         if settings["micro_batch"] is None:

@@ -4,6 +4,7 @@ import logging
 import shlex
 from argparse import ArgumentParser
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,11 +61,15 @@ def _settings_of(run: RunDirectory, trust_code: bool) -> list[str]:
     """The run's groups, and each setting that it used and that differs from theirs."""
     from oidet.detectors.io.checkpoint import Checkpoint
 
-    config, about = yaml.safe_load(run.config.read_bytes()), Checkpoint.read(run.last).about
-    if "objects" in config or about["format"] < 2:
+    config, about = {}, Checkpoint.read(run.last).about
+    with suppress(yaml.YAMLError):
+        config = yaml.safe_load(run.config.read_bytes())
+    whole = isinstance(config, dict) and all(isinstance(config.get(x), dict) for x in GROUPS)
+    if not whole or "objects" in config or about["format"] < 2:
         raise InputError(
-            f"{run.path} does not hold all its settings. Train again as you trained it, with "
-            f"sampler=class_aware retrain_classifier=1 init_from={run.path}."
+            f"{run.config} does not hold all of the run's settings, as when parts were given in "
+            f"Python. Train again as before, with sampler=class_aware retrain_classifier=1 "
+            f"init_from={run.path}."
         )
     config["dataset"] |= {k: v for k, v in about["dataset"].items() if k in config["dataset"]}
     names = {group: config[group].get("name") for group in GROUPS}

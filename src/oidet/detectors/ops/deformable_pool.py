@@ -70,10 +70,8 @@ def deformable_pool(
     start = boxes[:, None, :2] - 0.5 + side * moved
     level_size = torch.stack([table.widths, table.heights], dim=1)[level, None]
     first_row = (image * table.cells + table.starts[level])[:, None]
-    bins = Bins(
-        *(x.expand_as(start).flatten(0, 1) for x in (start, side / SIZE, level_size)),
-        first_row.expand(-1, SIZE**2).flatten(),
-    )
+    pairs = (x.expand_as(start).flatten(0, 1) for x in (start, side / SIZE, level_size))
+    bins = Bins._make([*pairs, first_row.expand(-1, SIZE**2).flatten()])
     rows = table.rows.float()
     pooled = _line_by_line(rows, bins) if torch.jit.is_tracing() else _InChunks.apply(rows, *bins)
     return pooled.view(-1, SIZE, SIZE, rows.shape[1]).permute(0, 3, 1, 2)
