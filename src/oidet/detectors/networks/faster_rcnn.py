@@ -15,6 +15,7 @@ from oidet.detectors.networks.base import Network, rows_by_class
 from oidet.detectors.networks.rpn import RPN, propose, rpn_losses
 from oidet.detectors.ops.anchors import GridAnchors
 from oidet.detectors.ops.assignment import IGNORED, Rule, assign, sample
+from oidet.detectors.ops.convolution import reroute
 from oidet.detectors.ops.feature_table import FeatureTable
 from oidet.detectors.ops.geometry import SCALED, area, decode, pick
 from oidet.detectors.ops.selection import Found
@@ -67,6 +68,7 @@ class FasterRCNN(Network):
         second_stage.build(channels, hidden, classes, self.loss)
         self.rpn = RPN(channels, GridAnchors.pyramid(self.backbone.strides, [anchor_scale]))
         self.roi_heads = second_stage  # a resumed optimiser knows the weights by their order
+        reroute(self)
 
     @property
     def anchor_generator(self) -> GridAnchors:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torchvision.models.detection.retinanet import RetinaNetHead
 
 from oidet.detectors.backbones.base import Backbone
@@ -15,6 +14,7 @@ from oidet.detectors.losses.base import ClassLoss, Level
 from oidet.detectors.networks.base import Network, convolutional_loss, rows_by_class
 from oidet.detectors.ops.anchors import GridAnchors
 from oidet.detectors.ops.assignment import Rule, assign
+from oidet.detectors.ops.convolution import convolve, reroute
 from oidet.detectors.ops.geometry import UNIT, by_anchor, encode
 from oidet.detectors.ops.selection import Found, above_threshold, best_pairs
 from oidet.errors import require_number
@@ -55,6 +55,7 @@ class RetinaNet(Network):
         nn.init.constant_(self.head.classification_head.cls_logits.bias, self.loss.bias)
         for head in self.head.children():
             head.conv = head.conv[:head_convs]
+        reroute(self)
 
     def class_layers(self) -> list[Any]:
         return [self.head.classification_head.cls_logits]
@@ -83,7 +84,7 @@ class RetinaNet(Network):
 
         levels, parts = [], []
         for feature, anchors, box, rows in zip(features, grids, by_level, foregrounds, strict=True):
-            logits = F.conv2d(head.conv(feature), weight, bias, padding=1)
+            logits = convolve(head.conv(feature), weight, bias)
             levels.append(Level(by_anchor(logits, len(bias) // self.shapes), box, rows))
             deltas = self._deltas(feature).flatten(0, 1).index_select(0, rows).float()
             image, anchor = rows // len(anchors), rows % len(anchors)

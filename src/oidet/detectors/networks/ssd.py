@@ -15,6 +15,7 @@ from oidet.detectors.losses.base import Assigned, ClassLoss
 from oidet.detectors.networks.base import Network, convolutional_loss, rows_by_class
 from oidet.detectors.ops.anchors import GridAnchors
 from oidet.detectors.ops.assignment import BACKGROUND, Rule, assign
+from oidet.detectors.ops.convolution import reroute
 from oidet.detectors.ops.geometry import SCALED, by_anchor, encode
 from oidet.detectors.ops.selection import Found, above_threshold, best_pairs
 from oidet.errors import InputError, require_number
@@ -69,6 +70,7 @@ class SSD(Network):
         self.head = SSDHead(widths, self.anchor_generator.counts, classes + loss.extra_columns)
         for conv in self.head.classification_head.module_list:
             nn.init.constant_(conv.bias, loss.bias)
+        reroute(self)
 
     def class_layers(self) -> list[Any]:
         return list(self.head.classification_head.module_list)

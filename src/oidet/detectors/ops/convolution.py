@@ -1,0 +1,44 @@
+"""Convolutions that take the quickest route on a CPU. Elsewhere they are PyTorch's own."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from oidet.detectors.ops.winograd import winograd
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) -> Tensor:
+    """A 3 × 3 convolution with a padding of 1.
+
+    On a CPU, PyTorch's kernel for channels-last tensors takes up to six times as long on the way
+    back as on the way forward. So a layer that learns leaves it at a smaller size than others do.
+    """
+    learns = torch.is_grad_enabled() and weight.requires_grad
+    channels, cells = (64, 512) if learns else (128, 2048)
+    if _is_plain_cpu_work(x) and min(weight.shape[:2]) >= channels and x[0, 0].numel() >= cells:
+        if stride == 1:
+            return winograd(x, weight, bias)
+        if learns:
+            out = F.conv2d(x.contiguous(), weight.contiguous(), bias, stride, padding=1)
+            return out.contiguous(memory_format=torch.channels_last)
+    return F.conv2d(x, weight, bias, stride, padding=1)
+
+
+class Convolution(nn.Conv2d):
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return convolve(input, weight, bias, self.stride[0])
+
+
+def reroute(network: nn.Module) -> None:
+    """Let every ordinary 3 × 3 layer use `convolve`. Its weights and their names stay."""
+    for layer in network.modules():
+        if type(layer) is nn.Conv2d and layer.stride in ((1, 1), (2, 2)):
+            form = (layer.kernel_size, layer.padding, layer.dilation, layer.groups)
+            if form == ((3, 3), (1, 1), (1, 1), 1) and layer.padding_mode == "zeros":
+                layer.__class__ = Convolution
+
+
+def _is_plain_cpu_work(x: Tensor) -> bool:
+    if not x.is_cpu or torch.jit.is_tracing() or torch.compiler.is_compiling():
+        return False
+    return x.dtype == torch.float32 and x.ndim == 4 and not torch.is_autocast_enabled("cpu")
