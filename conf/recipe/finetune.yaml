@@ -11,7 +11,7 @@ recipe:
   warmup_steps: 30
   warmup_start: 0.05
   epochs: 8
-  min_steps: 1000
+  min_steps: 1200
   decay_epochs: null # a cosine
   repeats: 1
   clip_norm: 10
