@@ -103,8 +103,8 @@ def detector(model, *more, classes=3, dataset="toy"):
     import torch
 
     from oidet.classes import Classes
-    from oidet.cli.assembly import ModelFactory
     from oidet.cli.config import compose
+    from oidet.cli.model_factory import ModelFactory
     from oidet.cli.settings import Settings
 
     torch.manual_seed(0)

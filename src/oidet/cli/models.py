@@ -29,7 +29,7 @@ def import_command(arguments: list[str]) -> None:
     add("--out", type=Path, required=True, metavar="FILE.ckpt")
     args = parser.parse_args(arguments)
 
-    from oidet.cli.assembly import ModelFactory
+    from oidet.cli.model_factory import ModelFactory
     from oidet.cli.settings import Settings
     from oidet.detectors.io import checkpoint, mmdetection
 
