@@ -9,6 +9,7 @@ not_in_nav: /repository/
 nav:
   - Start here: index.md
   - Your own data:
+      - Training on your own photos: finetuning.md
       - Data: data.md
       - Training and evaluating: training.md
       - Choosing a model: models.md

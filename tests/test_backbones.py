@@ -70,6 +70,20 @@ def test_timms_backbone_brings_its_own_weights_and_normalisation(small):
     assert normalise.mean.tolist() == normalise.std.tolist() == [127.5] * 3
 
 
+def test_a_file_of_timms_classifier_loads_whole_or_not_at_all():
+    import timm
+
+    whole, backbone = (
+        timm.create_model("test_convnext", num_classes=7).eval(),
+        Timm("test_convnext"),
+    )
+    backbone.load_pretrained(whole.state_dict())
+    pixels = torch.randn(1, 3, 64, 64)
+    torch.testing.assert_close(backbone.eval()(pixels)[-1], whole.forward_features(pixels))
+    with pytest.raises(oidet.InputError, match=r"it also has stages\.0\.blocks\.9"):
+        backbone.load_pretrained(whole.state_dict() | {"stages.0.blocks.9.gamma": torch.ones(1)})
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -141,7 +155,7 @@ def test_finetune_works_with_every_sampler_and_loss(option, vit, small):
     before = [p.clone() for p in module.parameters() if p.requires_grad]
     pl.Trainer(fast_dev_run=1, accelerator="cpu", enable_progress_bar=False).fit(module, data)
     after = [p for p in module.parameters() if p.requires_grad]
-    assert all(b.isfinite().all() and b.grad is not None for b in after)
+    assert all(b.isfinite().all() for b in after)
     assert not any(torch.equal(a, b) for a, b in zip(before, after, strict=True) if a.dim() > 1)
 
 

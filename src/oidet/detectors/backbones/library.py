@@ -63,8 +63,7 @@ class LibraryBackbone(Backbone):
         return [torch.cat(x) for x in zip(*map(self._frozen_maps, pixels.split(1)), strict=True)]
 
     def load_pretrained(self, weights: dict[str, Tensor]) -> None:
-        own = self.network.state_dict()
-        load_exactly(self.network, {k: v for k, v in weights.items() if k in own})  # no classifier
+        load_exactly(self.network, weights)
         self.digest = None
 
     def _frozen_maps(self, pixels: Tensor) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """`model.backbone=timm:NAME`: any network of the timm library that has feature maps."""
 
 from contextlib import suppress
+from difflib import get_close_matches
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,6 +16,7 @@ from oidet.detectors.backbones.library import (
     standardised,
     tapped_layers,
 )
+from oidet.detectors.io.weights import misfits
 from oidet.errors import InputError, some
 
 ANY_SIZE = ({"dynamic_img_size": True}, {"strict_img_size": False})
@@ -52,6 +54,25 @@ class Timm(LibraryBackbone):
         maps = [resampled(x, cells(pixels, s)) for x, s in zip(maps, self.strides, strict=True)]
         return list(map(standardised, maps)) if self.plain else maps
 
+    def load_pretrained(self, weights: dict[str, Tensor]) -> None:
+        """A file that timm wrote is of the whole classifier, whose weights have other names. timm
+        converts those, but would pass over any that do not fit."""
+        if weights.keys() != self.network.state_dict().keys():
+            import timm
+
+            whole = timm.create_model(self.source)
+            head = whole.pretrained_cfg.get("classifier") or ()
+            last = tuple(f"{name}." for name in ([head] if isinstance(head, str) else head))
+            own, given = (
+                {key: x[key] for key in x if not key.startswith(last)}
+                for x in (whole.state_dict(), weights)
+            )
+            if wrong := misfits(own, given):
+                raise InputError(wrong)
+            overlay = {"pretrained_cfg_overlay": {"state_dict": dict(weights)}}
+            weights = _create(self.source, pretrained=True, **overlay, **self.options).state_dict()
+        super().load_pretrained(weights)
+
     def pretrained(self) -> dict[str, Tensor]:
         try:
             return _create(self.source, pretrained=True, **self.options).state_dict()
@@ -71,7 +92,7 @@ def _any_size(source: str) -> tuple[Any, dict[str, Any]]:
 
     # timm would also take "hf-hub:...", which no checkpoint could build again without the network.
     if ":" in source or not timm.is_model(source):
-        alike = timm.list_models(f"*{source.rpartition('/')[2][:6]}*")
+        alike = get_close_matches(source.rpartition("/")[2], timm.list_models())
         hint = f" It has {some(alike)}." if alike else " See timm.list_models()."
         raise InputError(f"timm has no network named {source!r}.{hint}")
     try:
