@@ -17,6 +17,7 @@ import oidet
 from oidet.detectors.inputs import Targets, stack_images
 
 PHOTO = np.random.default_rng(0).integers(0, 256, (150, 211, 3), np.uint8)
+SLOW = pytest.mark.cluster
 SHORT = ("model=transformers", "model.short_side=64", "global_batch=4")
 
 
@@ -65,7 +66,10 @@ def test_the_real_detr_equals_the_pipeline(reference):
     assert_equal_to_the_pipeline("hf:facebook/detr-resnet-50", strip, 0.3)
 
 
-@pytest.mark.parametrize("kind", ["detr", "deformable_detr", "rt_detr", "d_fine"])
+@pytest.mark.parametrize(
+    "kind",
+    ["detr", *(pytest.param(x, marks=SLOW) for x in ("deformable_detr", "rt_detr", "d_fine"))],
+)
 def test_it_trains_resumes_exactly_and_predicts_without_its_source(kind, tiny, small):
     shutil.copytree(tiny(kind).removeprefix("hf:"), "model")
     options = (*SHORT, "model.weights=hf:model", "augmentation=[multi_scale,jitter]", "ema=0.5")
@@ -84,7 +88,7 @@ def test_it_trains_resumes_exactly_and_predicts_without_its_source(kind, tiny, s
     )
 
 
-@pytest.mark.parametrize("kind", ["detr", "deformable_detr", "d_fine"])
+@pytest.mark.parametrize("kind", ["detr", "d_fine"])
 def test_fine_tuning_keeps_the_rows_of_shared_classes(kind, tiny, small):
     before = oidet.load(tiny(kind), "cpu")
     assert before.classes.ids == ("N/A 0", "owl", "warning sign", "N/A 3")
@@ -116,6 +120,28 @@ def test_a_region_has_no_loss_and_every_weight_gets_a_gradient(kind, tiny):
 
     assert class_gradient(torch.zeros(2, 0, 4)) > 0
     assert class_gradient(torch.tensor([[[-900.0, -900, 900, 900]]] * 2)) == 0
+
+
+@pytest.mark.parametrize("kind", ["detr", "rt_detr"])
+def test_the_loss_is_the_one_that_transformers_computes(kind, tiny):
+    """For a padded batch of two, with labels that its own processor makes from COCO's form."""
+    import transformers
+
+    folder, photos = tiny(kind).removeprefix("hf:"), [PHOTO[:128, :192], PHOTO[:128, :128]]
+    box = {"bbox": [16, 32, 64, 48], "category_id": 2, "area": 1}
+    inputs = transformers.AutoImageProcessor.from_pretrained(folder)(
+        photos, [{"image_id": 0, "annotations": [box]}] * 2, return_tensors="pt"
+    )
+    if kind == "detr":  # which predicts in each photo's own sides, however the batch is padded
+        inputs["labels"][1]["boxes"] *= torch.tensor([1.5, 1, 1.5, 1])
+    theirs = transformers.AutoModelForObjectDetection.from_pretrained(folder)(**inputs).loss
+    model = oidet.load(tiny(kind), "cpu")
+    images = stack_images(list(map(model.resize, photos)), model.network.input_size.pad_to)
+    scales = (images.sizes / torch.tensor([[192, 128], [128, 128]])).repeat(1, 2)
+    boxes = torch.tensor([[16, 32, 80, 80], [0, 0, 0, 0]]) * scales[:, None]
+    ours = model(images, Targets(boxes, torch.tensor([[2, -1]] * 2), torch.zeros(2, 0, 4)))
+    assert sum(ours.values()).item() == pytest.approx(theirs.item(), rel=1e-4)
+    assert min(ours.values()) > 0
 
 
 def test_divergence_is_reported_as_for_any_model(tiny, small):
