@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import metrics
-from tiny_models import save_detector
+from helpers import detector, metrics
+from tiny_models import save_backbone, save_detector
 
 import oidet
 from oidet.classes import Classes
@@ -80,3 +80,22 @@ def test_a_light_checkpoint_scores_the_same_and_holds_no_paths(
     )
     assert metrics("scored")["mAP"] == pytest.approx(metrics(trained)["mAP"], abs=1e-6)
     assert "one of the inputs" in refusal("export", trained, f"--out={whole}")
+
+
+@pytest.mark.parametrize(
+    ("backbone", "model", "long_side"),
+    [
+        ("dinov2", "faster_rcnn", "null"),
+        ("dinov2_with_registers", "retinanet", 96),
+        ("timm:test_vit", "retinanet", 224),
+        ("timm:test_convnext", "faster_rcnn", 96),
+    ],
+)
+def test_library_backbones_export(backbone, model, long_side):
+    source = backbone if ":" in backbone else save_backbone(backbone, Path.cwd() / "backbone")
+    sizes = ("model.short_side=160", f"model.long_side={long_side}", "model.channels=16")
+    ours = detector(model, "recipe=finetune", f"model.backbone={source}", *sizes).eval()
+    for layer in ours.network.class_rows(3):
+        torch.nn.init.normal_(ours.network.get_submodule(layer).weight, std=0.2)
+    found = export(ours, Path("model.onnx"))
+    assert found.in_pytorch > 100 and found.share > 0.98 and found.pixels < 0.05

@@ -90,6 +90,7 @@ def _write(detector: Detector, path: Path) -> None:
 
     example = torch.randint(256, (150, 210, 3), dtype=torch.uint8, generator=torch.Generator())
     outputs = ["boxes", "scores", "labels"]
+    torch.onnx.register_custom_op_symbolic("aten::_upsample_bicubic2d_aa", _smooth_bicubic, OPSET)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # the tracer's, about constants that are meant to be
         torch.onnx.export(
@@ -110,3 +111,15 @@ def _write(detector: Detector, path: Path) -> None:
     }
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in about.items()})
     onnx.save(model, path)
+
+
+def _smooth_bicubic(graph: Any, maps: Any, size: Any, *_: Any) -> Any:
+    """Vision transformers fit their position embeddings to a photo with an antialiased bicubic
+    resize, which ONNX has and PyTorch's exporter does not know."""
+    size = graph.op("Cast", size, to_i=7)  # int64
+    leading = graph.op("Constant", value_t=torch.tensor([0, 1]))
+    sizes = graph.op("Concat", graph.op("Gather", graph.op("Shape", maps), leading), size, axis_i=0)
+    unused = graph.op("prim::Constant")
+    unused.setType(torch._C.OptionalType.ofTensor())
+    rule = {"mode_s": "cubic", "antialias_i": 1, "cubic_coeff_a_f": -0.5, "exclude_outside_i": 1}
+    return graph.op("Resize", maps, unused, unused, sizes, **rule)

@@ -30,8 +30,9 @@ class Difference:
         return self.matched / most if (most := max(self.in_pytorch, self.in_onnx)) else 1
 
     def __str__(self) -> str:
+        photos = f"{self.photos:,} picture{'s' * (self.photos != 1)}"
         return (
-            f"In {self.photos:,} pictures PyTorch has {self.in_pytorch:,} detections and ONNX "
+            f"In {photos} PyTorch has {self.in_pytorch:,} detections and ONNX "
             f"Runtime {self.in_onnx:,}. Of these {self.matched:,} match, within {self.score:.1g} "
             f"in score and {self.pixels:.1g} pixels."
         )
