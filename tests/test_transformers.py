@@ -2,16 +2,17 @@
 
 import json
 import shutil
+import sys
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_weights, train
+from helpers import assert_same_weights, finish, settings, start, train
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from tiny_models import KINDS, save_detector
+from tiny_models import KINDS, save_backbone, save_detector
 
 import oidet
 from oidet.detectors.inputs import Targets, stack_images
@@ -142,6 +143,43 @@ def test_the_loss_is_the_one_that_transformers_computes(kind, tiny):
     ours = model(images, Targets(boxes, torch.tensor([[2, -1]] * 2), torch.zeros(2, 0, 4)))
     assert sum(ours.values()).item() == pytest.approx(theirs.item(), rel=1e-4)
     assert min(ours.values()) > 0
+
+
+@pytest.mark.parametrize("recipe", ["quick", "finetune", "published"])
+def test_every_recipe_has_gentle_rates_for_it(recipe, tiny, small):
+    options = (f"recipe={recipe}", f"dataset.root={small}", f"init_from={tiny('detr')}")
+    module, _ = oidet.build(*options, "model.frozen=false")
+    network = module.detector.network
+    groups = module.make_optimizer(module.parameter_groups(network)).param_groups
+    assert (groups[0]["lr"], groups[-1]["lr_scale"]) == (1e-4, 0.1)
+    assert set(groups[-1]["params"]) <= set(network.backbone.parameters())
+
+
+@SLOW
+def test_new_kinds_of_model_train_on_two_ranks(tiny, small):
+    backbone = ("recipe=finetune", "model.short_side=64", "model.channels=16", "model.frozen=false")
+    models = {
+        "detr": (*SHORT, f"model.weights={tiny('detr')}", "model.frozen=false"),
+        **{
+            x: (*SHORT, f"model.weights={tiny(x)}")
+            for x in ("deformable_detr", "rt_detr", "d_fine")
+        },
+        "hf": (*backbone, f"model.backbone={save_backbone('dinov2', Path.cwd() / 'vit')}"),
+        "timm": (*backbone, "model.backbone=timm:test_vit", "model.backbone_weights=none"),
+    }
+    common = ("global_batch=4", "trainer.devices=2", "trainer.limit_val_batches=0")
+    # DDP misses a weight without a gradient only at the second step. RT-DETR is also resumed,
+    # since its BatchNorm statistics differ among the ranks.
+    runs = [*((name, name, 2) for name in models), *(("rt_detr", "pieces", n) for n in (1, 2))]
+    calls = [
+        settings(small, run, *models[name], *common, f"trainer.max_steps={steps}")
+        for name, run, steps in runs
+    ]
+    Path("all.py").write_text(f"import oidet\nfor call in {calls}:\n    oidet.train(*call)")
+    assert finish(start([sys.executable, "all.py"])).count("on 2 × CPU") == len(calls)
+    assert_same_weights("rt_detr", "pieces")
+    for name in models:
+        assert len(oidet.load(name, score_threshold=0).predict(PHOTO))
 
 
 def test_divergence_is_reported_as_for_any_model(tiny, small):

@@ -4,6 +4,10 @@ recipe:
   lr: 1e-4
   weight_decay: 1e-4
   clip_norm: 0.1
+  augmentation: flip # no features are cached, so it costs nothing
+
+backbone_lr_scale: 0.1
+layer_decay: 1
 
 model:
   frozen: true # the backbone

@@ -7,7 +7,9 @@ recipe:
   clip_norm: 0.1
   augmentation: [multi_scale, flip]
 
+backbone_lr_scale: 0.1
+
 model:
-  frozen: true # the backbone
+  frozen: false
   short_side: null # the model's own
   long_side: null

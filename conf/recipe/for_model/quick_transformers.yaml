@@ -5,6 +5,8 @@ recipe:
   weight_decay: 1e-4
   clip_norm: 0.1
 
+backbone_lr_scale: 0.1
+
 model:
   frozen: true # the backbone
   short_side: 320

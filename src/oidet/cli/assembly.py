@@ -124,14 +124,15 @@ class Assembly:
         """Worth its disk only if a frozen backbone sees the same pictures again and again."""
         folder = self.data.dataset.cache
         repeats = all(type(transform) is Flip for transform in self.data.transforms)
-        if not (self.model.backbone_is_fixed and repeats):
+        if not (self.model.backbone and self.model.backbone_is_fixed and repeats):
             return None
         require_number("feature_cache_gb", limit := self.settings["feature_cache_gb"], 0)
         root = Path(folder).expanduser() if folder else default_cache()
         return FeatureCache(root / "features", limit) if limit else None
 
     def _backbone_rates(self) -> BackboneRates | None:
-        if not self.model.backbone or self.model.backbone_is_fixed:
+        whole = self.model.weights or self.model.architecture_from
+        if not (self.model.backbone or whole) or self.model.backbone_is_fixed:
             return None
         rates = BackboneRates(self.settings["backbone_lr_scale"], self.settings["layer_decay"])
         return None if rates == BackboneRates() else rates

@@ -42,7 +42,8 @@ class ModelFactory:
         skip = (*fixes, *TEST_TIME, "backbone_weights", "head", "norcal")
         self.network = settings.maker("model", NETWORKS, Network, later, skip)
         self.weights = self.architecture_from = None
-        if isclass(kind := self.network.kind) and issubclass(kind, Transformers):
+        kind = self.network.kind
+        if "weights" in takes and isclass(kind) and issubclass(kind, Transformers):
             self.weights = settings["model.weights"]
             self.architecture_from = None if self.weights else settings["init_from"]
             if not (self.weights or self.architecture_from):
@@ -51,6 +52,8 @@ class ModelFactory:
     @property
     def backbone_is_fixed(self) -> bool:
         """Whether none of it trains. Our ResNets freeze only their first stage."""
+        if self.weights or self.architecture_from:
+            return bool(self.network.source.keywords.get("frozen"))
         maker = self.backbone
         if not (maker and isclass(maker.kind) and issubclass(maker.kind, LibraryBackbone)):
             return False

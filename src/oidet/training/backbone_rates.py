@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from oidet.detectors.backbones.base import Backbone
+from oidet.detectors.networks.transformers import Transformers
 from oidet.errors import require_number
 
 
@@ -24,7 +25,8 @@ class BackboneRates:
         require_number("layer_decay", self.decay, 0, 1)
 
     def __call__(self, network: nn.Module) -> list[dict[str, Any]]:
-        backbone = next(x for x in network.modules() if isinstance(x, Backbone))
+        own = (x for x in network.modules() if isinstance(x, Backbone))
+        backbone = network.backbone if isinstance(network, Transformers) else next(own)
         inside = set(backbone.parameters())
         rest = [p for p in network.parameters() if p.requires_grad and p not in inside]
         groups: list[dict[str, Any]] = [{"params": rest}]

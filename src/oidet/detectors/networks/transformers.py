@@ -83,12 +83,15 @@ class Transformers(Network):
         self.normalise = Normalise(own.mean, own.std)
         self.model: Any = own.build(classes)
         self.model.loss_function = partial(_loss, self.model.loss_function, int(self.masked))
-        if frozen:
-            self.model.model.backbone.requires_grad_(False)
+        self.backbone.requires_grad_(not frozen)
         self.max_detections = 100 if kind == "deformable_detr" else self.model.config.num_queries
         for layer in self._class_layers().values():
             if isinstance(layer, nn.Linear) and not self.softmax:
                 nn.init.constant_(layer.bias, RARE)
+
+    @property
+    def backbone(self) -> nn.Module:
+        return self.model.model.backbone
 
     def class_rows(self, classes: int) -> dict[str, Tensor]:
         return {
