@@ -30,6 +30,15 @@ def sorting(values: np.ndarray) -> np.ndarray | slice:
     return slice(None) if (values[1:] >= values[:-1]).all() else np.argsort(values, kind="stable")
 
 
+def stable_order(keys: np.ndarray) -> np.ndarray:
+    """An index that sorts whole numbers from 0 stably. NumPy sorts values many times faster than it
+    ranks them, so each row's number rides in the low bits of its key."""
+    bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + bits > 63:
+        return np.argsort(keys, kind="stable")
+    return np.sort(keys.astype(np.int64) << bits | np.arange(len(keys))) & ((1 << bits) - 1)
+
+
 def best_of_each(owner: np.ndarray, score: np.ndarray, limit: int) -> np.ndarray:
     """Whether each item is among the `limit` best of its list. Of equals, the earlier wins."""
     kept, lengths = np.ones(len(owner), bool), np.bincount(owner)

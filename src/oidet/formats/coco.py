@@ -105,7 +105,11 @@ def read_coco(
 def _parsed(path: Path) -> Any:
     """Outlines are nine tenths of a file, and are needed only where an object has no bbox."""
     with opened(path) as stream, suppress(ValueError, RecursionError, LookupError, TypeError):
-        data = json.loads(_OUTLINE.sub(b'"segmentation":0', stream.read()))
+        parts, rest = [], b""
+        while block := stream.read(1 << 20):
+            whole, brace, rest = (rest + block).rpartition(b"}")
+            parts += [_OUTLINE.sub(b'"segmentation":0', whole), brace]
+        data = json.loads(b"".join([*parts, rest]))
         if all(row["bbox"] for row in data["annotations"]):
             return data
     return read_json(path)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oidet.annotations import DIFFICULT, GROUP, Annotations, Detections
-from oidet.ragged import Ragged, gather, offsets_of, run_starts, sorting
+from oidet.ragged import Ragged, gather, offsets_of, run_starts, sorting, stable_order
 from oidet.scoring.matching import chunks
 from oidet.scoring.result import ClassResult, Result, class_result, ranking, upper_envelope
 from oidet.threads import prefetched
@@ -90,8 +90,7 @@ def by_class(
         [np.bincount(truth.box_class[rows[c]], minlength=len(truth.classes)) for c in counted.T]
     )
     boxes[1:] *= bool(len(truth.sizes) and (truth.sizes[images] > 0).all())
-    order = np.argsort(places(truth)[outcomes.image], kind="stable")
-    order = order[np.argsort(outcomes.label[order], kind="stable")]
+    order = stable_order(outcomes.label.astype(int) * len(truth) + places(truth)[outcomes.image])
     lists = Ragged(offsets_of(outcomes.label, len(truth.classes)), order)
     for label in np.flatnonzero(boxes[0]).tolist():
         rows = lists.of(label)
@@ -163,7 +162,8 @@ def match(truth: Annotations, sizes: np.ndarray, found: Detections, most: int = 
     classes = len(truth.classes)
     images, place = np.unique(found.image, return_inverse=True)
     cell = place * classes + found.label
-    order = np.lexsort((-found.score, cell))
+    order = ranking(found.score)
+    order = order[stable_order(cell[order])]
     starts = run_starts(cell[order])
     turn = np.arange(len(order)) - np.repeat(starts, np.diff(starts, append=len(order)))
     order, turn = order[turn < most], turn[turn < most].astype(np.int32)
@@ -173,13 +173,16 @@ def match(truth: Annotations, sizes: np.ndarray, found: Detections, most: int = 
     owner, rows = gather(truth.box_offsets, images)
     theirs, counted = _true_boxes(truth, sizes[images[owner]], rows)
     crowd, box_cell = truth.box_flags[rows] & GROUP > 0, owner * classes + truth.box_class[rows]
-    cells = Ragged(offsets_of(box_cell, len(images) * classes), np.argsort(box_cell, kind="stable"))
+    by_cell = stable_order(box_cell)
+    firsts = run_starts(box_cell[by_cell])
+    cells, boxed = Ragged(np.append(firsts, len(rows)), by_cell), box_cell[by_cell[firsts]]
+    slot = boxed.searchsorted(cell)
 
     taken, (hit, neutral) = np.zeros(len(rows), np.int64), np.zeros((2, len(cell)), np.int64)
-    contenders = np.flatnonzero(cells.lengths[cell])
-    contenders = contenders[np.argsort(turn[contenders], kind="stable")]
+    contenders = np.flatnonzero(np.append(boxed, -1)[slot] == cell)
+    contenders = contenders[stable_order(turn[contenders])]
     for playing in np.split(contenders, run_starts(turn[contenders])[1:]):
-        player, box = cells.expand(cell[playing])
+        player, box = cells.expand(slot[playing])
         overlap = _overlaps(ours.take(playing[player], 1), theirs.take(box, 1), crowd[box])
         if not len(pairs := np.flatnonzero(overlap >= THRESHOLDS[0])):
             continue

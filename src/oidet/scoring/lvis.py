@@ -11,7 +11,7 @@ import numpy as np
 
 from oidet.annotations import ABSENT, DIFFICULT, NOT_EXHAUSTIVE, Annotations, Detections
 from oidet.boxes import has_area
-from oidet.ragged import best_of_each, offsets_of, sorting
+from oidet.ragged import best_of_each, offsets_of, stable_order
 from oidet.scoring import coco
 from oidet.scoring.bootstrap import Evidence
 from oidet.scoring.matching import Matches, chunks, counted_boxes
@@ -82,7 +82,7 @@ def _outcomes(truth: Annotations, detections: Detections, wanted: np.ndarray) ->
     looked_for, partly = (truth.labelled(images, value) for value in (ABSENT, NOT_EXHAUSTIVE))
     looked_for[truth.boxes()[:2]] = True
     rows = np.flatnonzero(wanted & looked_for[detections.image, detections.label])
-    rows = rows[sorting(detections.image[rows])].astype(np.int32)
+    rows = rows[stable_order(detections.image[rows])].astype(np.int32)
 
     def match(chunk: slice) -> coco.Outcomes:
         found = detections.take(rows[chunk])

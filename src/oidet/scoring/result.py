@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from oidet.annotations import Annotations
-from oidet.ragged import Ragged, offsets_of
+from oidet.ragged import Ragged, offsets_of, stable_order
 from oidet.scoring.matching import Matches, counted_boxes
 from oidet.scoring.protocols import Protocol
 from oidet.threads import THREADS
@@ -131,7 +131,14 @@ def rows_by_class(matches: Matches, classes: int) -> Ragged:
 
 def ranking(score: np.ndarray) -> np.ndarray:
     """The order of falling score. Equal scores keep their order."""
-    return np.argsort(-score, kind="stable")
+    order = np.argsort(-score)  # several times as fast as a stable sort
+    falling = score[order]
+    falls = falling[1:] != falling[:-1]
+    if falls.all():
+        return order
+    level = np.zeros(len(score), np.int64)
+    level[order[1:]] = falls.cumsum()
+    return stable_order(level)
 
 
 def average_precision(
