@@ -276,7 +276,11 @@ def test_a_run_is_scored_as_lvis_with_300_detections(oidet_command):
     assert own["protocol"] == "lvis" and own["protocols"] == {"lvis": own["lvis"]["AP"]}
     assert checkpoint("run")["oidet"]["test"]["max_detections"] == 300
     assert len(Path("run/predictions.csv").read_text().splitlines()) == 1 + 300 * len(VAL)
-    oidet_command("score", "--run=run", "--json=again.json")
+    assert list(own["bands"].values()) == pytest.approx([own["lvis"][f"AP{x}"] for x in "rcf"])
+    assert "LVIS's rare classes" in Path("run/report.html").read_text(encoding="utf-8")
+    printed = oidet_command("score", "--run=run", "--json=again.json", "--csv=again.csv")
+    assert all(x in printed for x in ("APr", "AP-fixed", "lvis protocol (IoU 0.5 to 0.95"))
+    assert Path("again.csv").read_text().splitlines()[0].endswith("ap_fixed,frequency")
     assert json.loads(Path("again.json").read_text())["lvis"] == own["lvis"]
 
     oidet_command("eval", "checkpoint=run", "model.max_detections=7", "run_dir=few", "workers=0")

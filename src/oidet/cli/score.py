@@ -101,7 +101,7 @@ def _report(args: Namespace, inputs: Inputs, result: Result) -> None:
     from oidet.scoring.frequency import Frequencies
 
     truth, photos, results = inputs.truth, inputs.source.photos, {result.protocol: result}
-    for name in () if inputs.source.exhaustive else OPEN_IMAGES:
+    for name in () if inputs.source.exhaustive or inputs.protocol.lvis else OPEN_IMAGES:
         if name not in results and (len(truth.label_class) or PROTOCOLS[name].labels == "unused"):
             rules = choose_protocol(name, args.iou, args.expand_predictions)
             results[name] = evaluate(truth, inputs.detections, rules)

@@ -17,8 +17,11 @@ SHOWN = 5
 
 def headline(metrics: dict[str, Any]) -> str:
     counts = f"{len(metrics['classes']):,} classes, {metrics['images']:,} images"
-    if metrics["protocol"] == "coco":
-        return f"mAP {100 * metrics['mAP']:.2f} under the coco protocol (IoU 0.5 to 0.95; {counts})"
+    if _many_thresholds(metrics):
+        return (
+            f"mAP {100 * metrics['mAP']:.2f} under the {metrics['protocol']} protocol "
+            f"(IoU 0.5 to 0.95; {counts})"
+        )
     name = "AP50" if "coco_AP" in metrics else "mAP"
     copies = metrics["expand_predictions"] and metrics.get("has_hierarchy", True)
     copied = ", predictions copied to ancestors" * copies
@@ -57,17 +60,17 @@ def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None
     if not every_class and len(rows) > 2 * SHOWN + 1:
         rows[SHOWN:-SHOWN] = [[f"… {len(rows) - 2 * SHOWN} more"]]
         title = "Best and worst classes"
-    if metrics["protocol"] == "coco":
+    if _many_thresholds(metrics):
         title += " (recall and F1 at IoU 0.5)"
     print_table(["Class", "AP", "Boxes", "Recall", "Best F1", "at score", "P", "R"], rows, title)
     lines = []
-    if bands := shown_bands(metrics):
+    if (bands := shown_bands(metrics)) and "lvis" not in metrics:  # which has them as APr to APf
         lines.append(f"By {metrics['frequencies_from']} frequency: {_pairs(bands)}")
     if len(protocols := shown_protocols(metrics)) > 1:
         lines.append(f"By protocol: {_pairs(protocols)}")
     by_cost = sorted(metrics.get("mistake_costs", {}).items(), key=lambda item: -item[1])
     if costs := {kind: cost for kind, cost in by_cost if cost >= 0.0005}:
-        figure = "AP50" if "coco" in metrics else "mAP"
+        figure = "AP50" if _many_thresholds(metrics) else "mAP"
         lines.append(f"{figure} to gain by mending one kind of mistake: {_pairs(costs)}")
     if losses := metrics.get("losses"):
         lines.append(f"Validation loss: {sum(losses.values()):.4f}")
@@ -83,6 +86,9 @@ def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None
         lines.append(f"COCO's AP (IoU 0.5 to 0.95): {percent(metrics['coco_AP'])}")
     for kind in ("AP", "AR") if "coco" in metrics else ():
         lines.append(_pairs({k: v for k, v in metrics["coco"].items() if k.startswith(kind)}))
+    if "lvis" in metrics:
+        fixed = "AP-fixed, which is meant for predictions without a limit on each photo"
+        lines += [_pairs(metrics["lvis"]), f"{fixed}:", f"  {_pairs(metrics['lvis_fixed'])}"]
     if published := metrics.get("published"):
         figure = f"{percent(published['mAP'])} ({published['protocol']})"
         lines.append(
@@ -102,8 +108,13 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 def write_class_csv(path: Path, metrics: dict[str, Any]) -> None:
     keys = ["id", "name", "ap", "boxes", "recall"]
     keys += ["best_f1", "best_threshold", "best_precision", "best_recall"]
+    keys += ["ap_fixed", "frequency"] * ("lvis" in metrics)
     rows = ([metrics["protocol"], metrics["iou"], *map(c.get, keys)] for c in metrics["classes"])
     write_csv(path, ["protocol", "iou", *keys], rows)
+
+
+def _many_thresholds(metrics: dict[str, Any]) -> bool:
+    return "coco" in metrics or "lvis" in metrics
 
 
 def _row(entry: dict[str, Any]) -> list[str]:

@@ -125,7 +125,8 @@ class DetectionModule(pl.LightningModule):
             if self.retraining:
                 self.retraining.plan(self.schedule_steps)
         self.calibrating.prepare(data, training=stage == "fit")
-        self.frequencies = self.frequencies or Frequencies.of(data.truth, "validation")
+        counted = self.frequencies or Frequencies.of(data.truth, "validation")
+        self.frequencies = counted.as_stated_in(data.truth)
         if self.average:
             self.average.limit_detections(self.detector.max_detections)
         self.validation = Validation(data, self.detector)
