@@ -162,6 +162,16 @@ def test_forms_and_spellings_may_differ(oidet_command):
     assert_same(pd.read_csv("f.csv"), plainly(models, [1] * 4))
 
 
+def test_letter_case_parts_classes_only_on_request(oidet_command):
+    write("a.csv", HEADER + "p,q,0.8,0,0,1,1\nr,Q,0.6,0,0,1,1\n")
+    write("b.csv", HEADER + "p,Q,0.4,0,0,1,1\nr,Q,0.2,0,0,1,1\n")
+    command = ("fuse", "a.csv", "b.csv", "--out=f.csv")
+    assert "'q' and 'Q' are one class" in oidet_command(*command)
+    assert pd.read_csv("f.csv").Score.tolist() == pytest.approx([0.6, 0.4])
+    assert "b.csv lacks 1 of the 2 classes, such as q" in oidet_command(*command, "--exact-names")
+    assert pd.read_csv("f.csv").LabelName.tolist() == ["q", "Q", "Q"]
+
+
 def test_the_result_keeps_the_form_of_its_inputs(oidet_command):
     a, b = models = [model(0), model(1)]
     expected = plainly(models, [1, 1])

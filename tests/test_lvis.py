@@ -200,6 +200,14 @@ def test_a_resample_has_the_ap_of_its_images():
         assert column == pytest.approx([expected.get(i, np.nan) for i in ids], nan_ok=True)
 
 
+def test_a_box_marked_ignore_neither_counts_nor_penalises():
+    truth, found = random_case(0)
+    box = truth["annotations"][0] | {"bbox": [280, 280, 20, 20], "area": 400, "ignore": 1}
+    before = oidet.score("truth.json", found[:200]).lvis
+    write("truth.json", json.dumps(truth | {"annotations": [*truth["annotations"], box]}))
+    assert oidet.score("truth.json", [*found[:200], box | {"score": 1}]).lvis == before
+
+
 def lvis_file(path, stems, photos="d"):
     """The odd photos lie in train2017, the others in val2017, and version 0.5's names mislead."""
     data = coco_data(stems)
@@ -286,4 +294,7 @@ def test_a_run_is_scored_as_lvis_with_300_detections(oidet_command):
     oidet_command("eval", "checkpoint=run", "model.max_detections=7", "run_dir=few", "workers=0")
     assert len(Path("few/predictions.csv").read_text().splitlines()) == 1 + 7 * len(VAL)
     assert metrics("few")["mAP"] < own["mAP"]
+    as_results = ("--format=coco", "--ids=d/lvis_v1_val.json", "--out=found.json")
+    oidet_command("predict", "run", "d", *as_results)
+    assert oidet.score("d", "found.json").lvis == pytest.approx(own["lvis"])
     assert "under the lvis protocol" in oidet_command("compare", "run", "few", "--resamples=20")

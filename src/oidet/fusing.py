@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from oidet.annotations import Annotations, Detections, as_bytes
 from oidet.boxes import has_area
-from oidet.classes import Classes
+from oidet.classes import Classes, respellings
 from oidet.errors import InputError, some
 from oidet.formats import coco_results, pixels, predictions
 from oidet.formats.coco_results import CATEGORY, FILE, IMAGE_ID
@@ -26,11 +26,11 @@ log = logging.getLogger(__name__)
 _FORMS = {"coco": "COCO results", "kaggle": "a Kaggle submission", "table": "a table"}
 
 
-def fuse_files(paths: Sequence[Path], out: Path, rules: Fusion) -> None:
+def fuse_files(paths: Sequence[Path], out: Path, rules: Fusion, exact_names: bool = False) -> None:
     """`out` has the form that all of `paths` have, and is a table if they differ."""
     with ExitStack() as stack:
         files = [Spool(path, stack.enter_context(TemporaryFile())) for path in paths]
-        ensemble, written = _Ensemble(files), 0
+        ensemble, written = _Ensemble(files, exact_names), 0
 
         def fused(rows: np.ndarray) -> Detections:
             found = Detections(*(rows[name] for name in Detections._fields))
@@ -55,7 +55,7 @@ def fuse_files(paths: Sequence[Path], out: Path, rules: Fusion) -> None:
 class _Ensemble:
     """Several files' images, classes and units, brought together."""
 
-    def __init__(self, files: list[Spool]) -> None:
+    def __init__(self, files: list[Spool], exact_names: bool) -> None:
         self.files, filled = files, [file for file in files if file.rows] or files
         for file in files:
             if not file.rows:
@@ -63,19 +63,17 @@ class _Ensemble:
         forms = {file.form for file in filled}
         self.form = forms.pop() if len(forms) == 1 else "table"
         self.in_pixels = all(file.in_pixels for file in filled)
-        self.ids, self.image_index = self._merged("image", lambda file: file.images, _images_among)
-        labels, self.class_index = self._merged("class", lambda file: file.classes, _classes_among)
-        self.classes = Classes(tuple(labels), tuple(labels))
+        by_name = self.form != "coco"  # COCO results go by their ids, unless they meet a table
+        self.ids, self.image_index = _merged_images(files, by_name)
+        self.classes, self.class_index = _merged_classes(files, by_name, exact_names)
+        for file, images, classes in zip(files, self.image_index, self.class_index, strict=True):
+            _warn_of_lacking(file, "images", self.ids, images)
+            _warn_of_lacking(file, "classes", self.classes.ids, classes)
         self.counts, self.sizes = np.zeros(len(self.ids), int), np.zeros((len(self.ids), 2))
         for file, index in list(zip(files, self.image_index, strict=True))[::-1]:
             self.counts[index] += file.counts
             stated = (file.sizes > 0).all(axis=1)
             self.sizes[index[stated]] = file.sizes[stated]
-            if file.rows and len(lacking := np.setdiff1d(np.arange(len(self.ids)), index)):
-                log.warning(
-                    f"{file.path} lacks {len(lacking):,} of the {len(self.ids):,} images, such as "
-                    f"{self.ids[lacking[0]]}. That counts as finding nothing there."
-                )
 
     def rows(self, rules: Fusion) -> Iterator[np.ndarray]:
         """The boxes that take part, clipped to their photos, in one unit and one numbering."""
@@ -124,7 +122,7 @@ class _Ensemble:
         may have been resized."""
         if not file.in_pixels:
             return np.ones_like(unit)
-        sizes = np.where((file.sizes > 0).all(axis=1)[:, None], file.sizes, self.sizes[index])
+        sizes = np.where(file.sizes.min(axis=1, keepdims=True) > 0, file.sizes, self.sizes[index])
         if not self.in_pixels and (unknown := ~sizes.all(axis=1) & (file.counts > 0)).any():
             raise InputError(
                 f"{file.path} is in pixels and another file in fractions, but the size of "
@@ -132,38 +130,6 @@ class _Ensemble:
                 "this one as a table with the photos' width and height."
             )
         return np.divide(sizes, unit, out=np.ones_like(unit), where=sizes > 0)
-
-    def _merged(
-        self,
-        what: str,
-        listing: Callable[[Spool], Listing],
-        among: Callable[[list[str], list[str]], np.ndarray],
-    ) -> tuple[list[str], list[np.ndarray]]:
-        """All files' images or classes, sorted, and where each file's own are among them. COCO
-        results go by their ids unless they meet a table."""
-        known: list[str] = []
-        indices = []
-        for file in self.files:
-            own = listing(file).spelt(by_name=self.form != "coco")
-            try:
-                index = among(own, known) if own and known else np.full(len(own), -1)
-            except InputError as error:
-                raise InputError(f"{file.path}: {error}.") from None
-            if own and known and (index < 0).all():
-                raise InputError(
-                    f"{file.path} has no {what} in common with the files before it: it has "
-                    f"{some(own, 2)}, and they have {some(known, 2)}. Name them alike."
-                )
-            if (uses := np.bincount(index[index >= 0], minlength=1)).max() > 1:
-                twice = " and ".join(own[i] for i in np.flatnonzero(index == uses.argmax())[:2])
-                same = f"the {what} {known[uses.argmax()]}"
-                raise InputError(f"{file.path}: {twice} would both be {same}. Name them alike.")
-            new = np.flatnonzero(index < 0)
-            index[new] = len(known) + np.arange(len(new))
-            known += [own[i] for i in new]
-            indices.append(index)
-        rank = np.argsort(sorted(range(len(known)), key=known.__getitem__))
-        return sorted(known), [rank[index] for index in indices]
 
     def _fields(
         self,
@@ -189,14 +155,63 @@ class _Ensemble:
         ]
 
 
-def _images_among(own: list[str], known: list[str]) -> np.ndarray:
-    """As `oidet score` finds a photo: by its name, with or without suffix and folders."""
-    ids = as_bytes(known)
-    found = ImageNames(Annotations.from_rows(Classes((), ()), ids)).by_name(own)
-    return np.where(found < 0, -1, np.argsort(ids, kind="stable")[found])
+def _merged_images(files: list[Spool], by_name: bool) -> tuple[list[str], list[np.ndarray]]:
+    """All files' images, sorted, and where each file's own are among them. They are found as
+    `oidet score` finds a photo: by its name, with or without suffix and folders."""
+    known: list[str] = []
+    indices = []
+    for file in files:
+        own = file.images.spelt(by_name=by_name)
+        index = np.full(len(own), -1)
+        if own and known:
+            ids = as_bytes(known)
+            try:
+                found = ImageNames(Annotations.from_rows(Classes((), ()), ids)).by_name(own)
+            except InputError as error:
+                raise InputError(f"{file.path}: {error}.") from None
+            if (found < 0).all():
+                raise _nothing_in_common(file, "image", own, known)
+            index[found >= 0] = np.argsort(ids, kind="stable")[found[found >= 0]]
+        if (uses := np.bincount(index[index >= 0], minlength=1)).max() > 1:
+            twice = " and ".join(own[i] for i in np.flatnonzero(index == uses.argmax())[:2])
+            same = f"the image {known[uses.argmax()]}"
+            raise InputError(f"{file.path}: {twice} would both be {same}. Name them alike.")
+        new = np.flatnonzero(index < 0)
+        index[new] = len(known) + np.arange(len(new))
+        known += [own[i] for i in new]
+        indices.append(index)
+    rank = np.argsort(sorted(range(len(known)), key=known.__getitem__))
+    return sorted(known), [rank[index] for index in indices]
 
 
-def _classes_among(own: list[str], known: list[str]) -> np.ndarray:
-    return (
-        Classes(tuple(own), tuple(own)).indices_in(Classes(tuple(known), tuple(known))).astype(int)
+def _merged_classes(
+    files: list[Spool], by_name: bool, exact: bool
+) -> tuple[Classes, list[np.ndarray]]:
+    """All files' classes, spelt as in the first that has them, and where each file's own are."""
+    names = [file.classes.spelt(by_name=by_name) for file in files]
+    classes = Classes.named((name for own in names for name in sorted(own)), exact=exact)
+    indices = [np.array([classes.find(name) for name in own], int) for own in names]
+    known: set[int] = set()
+    for file, own, index in zip(files, names, indices, strict=True):
+        if own and known and known.isdisjoint(index):
+            raise _nothing_in_common(file, "class", own, [classes.ids[i] for i in sorted(known)])
+        known.update(index)
+        for group in () if exact else respellings(own):
+            both = " and ".join(map(repr, group))
+            log.warning("%s: %s are one class; --exact-names keeps them apart.", file.path, both)
+    return classes, indices
+
+
+def _nothing_in_common(file: Spool, what: str, own: list[str], known: list[str]) -> InputError:
+    return InputError(
+        f"{file.path} has no {what} in common with the files before it: it has {some(own, 2)}, "
+        f"and they have {some(known, 2)}. Name them alike."
     )
+
+
+def _warn_of_lacking(file: Spool, what: str, every: Sequence[str], index: np.ndarray) -> None:
+    if file.rows and len(lacking := np.setdiff1d(np.arange(len(every)), index)):
+        log.warning(
+            f"{file.path} lacks {len(lacking):,} of the {len(every):,} {what}, such as "
+            f"{every[lacking[0]]}. That counts as finding nothing."
+        )

@@ -91,6 +91,7 @@ class RunDirectory:
         write_json(self.path / "metrics.json", metrics)
 
     def write_evidence(self, evidence: Evidence) -> None:
+        grades: dict[str, Any] = {} if evidence.grades is None else {"grades": evidence.grades}
         with replacing(self.path / "matches.npz") as draft, draft.open("wb") as file:
             np.savez(
                 file,
@@ -99,7 +100,7 @@ class RunDirectory:
                 box_label=evidence.box_label,
                 images=evidence.images,
                 **evidence.matches._asdict(),
-                **({} if evidence.grades is None else {"grades": evidence.grades}),
+                **grades,
             )
 
     def evidence(self) -> Evidence:

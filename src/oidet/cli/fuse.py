@@ -21,6 +21,7 @@ def fuse_command(arguments: list[str]) -> None:
     add("--skip-box-thr", type=float, default=0.0, help="leave out lower scores; default: 0")
     add("--conf-type", choices=CONF_TYPES, default="avg", help="how to score; default: avg")
     add("--allows-overflow", action="store_true", help="with avg, count every box of a cluster")
+    add("--exact-names", action="store_true", help="keep classes such as Q and q apart")
     args = parser.parse_args(arguments)
     weights = tuple(args.weights or [1.0] * len(args.files))
     if len(weights) != len(args.files):
@@ -29,4 +30,4 @@ def fuse_command(arguments: list[str]) -> None:
     # A run directory stands for its predictions.
     files = [path / "predictions.csv" if path.is_dir() else path for path in args.files]
     require_writable(args.out, *files)
-    fuse_files(files, args.out, rules)
+    fuse_files(files, args.out, rules, args.exact_names)

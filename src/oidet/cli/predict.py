@@ -11,6 +11,7 @@ from oidet.annotations import Annotations, Detections
 from oidet.classes import Classes
 from oidet.cli.models import WEIGHTS_HELP, add_trust
 from oidet.cli.outputs import require_writable
+from oidet.data.layouts.coco import labelled_like_lvis
 from oidet.data.opening import is_dataset, open_split
 from oidet.detectors.predicting import Predictions, predict
 from oidet.detectors.sources import Photo, gather, refuse_drawing_over
@@ -123,7 +124,10 @@ def _listed_in(path: Path, split: str | None, photos: list[Photo]) -> tuple[list
     if not is_dataset(path):
         raise InputError(f"--ids {path} must be a COCO JSON file, a data.yaml or a dataset folder.")
     lone_file = path.suffix.lower() == ".json" and not split
-    dataset = read_coco(path, boxless=True) if lone_file else open_split(path, split)
+    if lone_file:
+        dataset = read_coco(path, boxless=True, lvis=labelled_like_lvis(path))
+    else:
+        dataset = open_split(path, split)
     whole = [replace(photo, source=photo.source.absolute()).name for photo in photos]
     index = ImageNames(dataset).by_name(whole)
     if (index < 0).all():

@@ -14,13 +14,10 @@ from typing import Any
 import numpy as np
 
 from oidet.annotations import (
-    ABSENT,
+    DIFFICULT,
     GROUP,
-    NO_LABELS,
-    NOT_EXHAUSTIVE,
     Annotations,
     Boxes,
-    Labels,
     as_bytes,
     require_text,
 )
@@ -30,11 +27,10 @@ from oidet.formats.columns import MAX_ID_LENGTH
 from oidet.formats.delimited import opened
 from oidet.formats.image_names import as_text
 from oidet.formats.json_file import read_json
-from oidet.problem import LEFT_OUT, MERGED, UNREAD, Problem, nothing_usable
+from oidet.formats.lvis import Entry, file_at, frequencies_in, labels_in
+from oidet.problem import LEFT_OUT, MERGED, Problem, nothing_usable
 
-Entry = dict[str, Any]
 _OUTLINE = re.compile(rb'"segmentation": ?\[\[[^"]*\]\]')
-_LVIS_LISTS = {"neg_category_ids": ABSENT, "not_exhaustive_category_ids": NOT_EXHAUSTIVE}
 
 
 @contextmanager
@@ -71,11 +67,11 @@ def read_coco(
     stems = [PurePosixPath(file).stem for file in files]
     ids = stems if len(set(stems)) == len(stems) else files
     if lvis:  # version 0.5 has the file names of COCO 2014 beside the addresses of 2017's photos
-        files = [_file_at(entry) or file for entry, file in zip(images, files, strict=True)]
+        files = [file_at(entry) or file for entry, file in zip(images, files, strict=True)]
     image_of = {as_text(entry["id"]): i for i, entry in enumerate(images)}
     classes, class_of = _classes(path, data, placeholders, problems)
     if lvis:
-        classes = replace(classes, frequencies=_frequencies(path, data, classes, class_of))
+        classes = replace(classes, frequencies=frequencies_in(path, data, classes, class_of))
 
     rows = data["annotations"]
     boxes = _regular_boxes(rows, image_of, class_of)
@@ -83,6 +79,8 @@ def read_coco(
         rows, boxes = _usable_boxes(path, rows, ids, image_of, class_of, problems)
     if not rows and not boxless:
         raise nothing_usable(path, problems)
+    if rows and lvis:  # lvis-api's evaluator heeds this field
+        boxes.flags[[row.get("ignore") == 1 for row in rows]] |= DIFFICULT
     if rows and boxes.corners.max() <= 1:
         raise InputError(f"{path}: every bbox looks like fractions; COCO's are in pixels.")
     sizes = np.array([[_number(entry.get(k)) for k in ("width", "height")] for entry in images])
@@ -93,7 +91,7 @@ def read_coco(
         classes,
         as_bytes(ids),
         boxes,
-        _labels(path, images, class_of, lvis, problems),
+        labels_in(path, images, class_of, lvis, problems),
         as_bytes(files),
         sizes=sizes,
         source_ids=as_bytes([json.dumps(entry["id"]) for entry in images]),
@@ -195,14 +193,9 @@ def _flags(row: Entry) -> int:
 
 
 def _file(image: Entry) -> str:
-    if not image.get("file_name") and (file := _file_at(image)):  # LVIS gives nothing else
+    if not image.get("file_name") and (file := file_at(image)):  # LVIS gives nothing else
         return file
     return str(_field(image, "file_name")).strip().replace("\\", "/")
-
-
-def _file_at(image: Entry) -> str:
-    """The folder and name in the photo's address, if it has one."""
-    return "/".join(str(image.get("coco_url") or "").split("/")[-2:])
 
 
 def _images(path: Path, entries: list[Any], problems: list[Problem]) -> list[Entry]:
@@ -278,50 +271,3 @@ def _classes(
     index = {number: i for i, number in enumerate(names)}
     classes = Classes(tuple(ids), tuple(names.values()), numbers=tuple(names))
     return classes, {key: index[number] for key, number in keys.items() if number in index}
-
-
-def _frequencies(
-    path: Path, data: Entry, classes: Classes, class_of: dict[str, int]
-) -> tuple[str, ...]:
-    """LVIS states them, since they go by the training split whichever split this is."""
-    bands = [""] * len(classes)
-    for entry in data["categories"]:
-        if isinstance(entry, dict) and (key := as_text(entry.get("id"))) in class_of:
-            band = str(entry.get("frequency") or "").strip().lower()
-            if band not in ("", "r", "c", "f", "rare", "common", "frequent"):
-                raise InputError(
-                    f"{path}: category {key} has the frequency {band[:40]!r}; it must be r, c or f."
-                )
-            bands[class_of[key]] = band[:1]
-    return tuple(bands)
-
-
-def _labels(
-    path: Path, images: list[Entry], class_of: dict[str, int], lvis: bool, problems: list[Problem]
-) -> Labels:
-    """LVIS boxes only some classes on each image. It lists those that were found to be absent, and
-    those of which not every object has a box."""
-    if not any(key in entry for entry in images for key in _LVIS_LISTS):
-        if lvis:
-            raise InputError(
-                f"{path} is not LVIS: no image has neg_category_ids. Set dataset=coco."
-            )
-        return NO_LABELS
-    if not lvis:
-        detail = (
-            f"{path} is labelled like LVIS. Its neg_category_ids are read as image-level labels, "
-            "but not_exhaustive_category_ids are not, and a run scores every class on every image, "
-            "so its AP is not LVIS's unless you set dataset=lvis"
-        )
-        problems.append(Problem(UNREAD, "", detail))
-    rows = []
-    for name, value in list(_LVIS_LISTS.items())[: 2 if lvis else 1]:
-        for image, entry in enumerate(images):
-            listed = entry.get(name) or []
-            for key in map(as_text, listed if isinstance(listed, list) else [listed]):
-                if key in class_of:
-                    rows.append((image, class_of[key], value))
-                else:
-                    detail = f"{path}: image {entry['id']} has the unknown {name[:-1]} {key[:40]}"
-                    problems.append(Problem(LEFT_OUT, "", detail))
-    return Labels(*np.array(rows, int).reshape(-1, 3).T)

@@ -230,10 +230,10 @@ def class_aps(own: Outcomes, boxes: np.ndarray) -> dict[str, float]:
     precision = np.zeros((boxes[0] + 1, len(SIZES), steps))
     precision[before, size, threshold] = (before + 1) / seen[rank, size, threshold]
     envelope, figures = upper_envelope(precision), {}
-    for size, (name, count) in enumerate(zip(SIZES, boxes.tolist(), strict=True)):
+    for place, (name, count) in enumerate(zip(SIZES, boxes.tolist(), strict=True)):
         if count:
             needed = (np.arange(1, count + 1) / count).searchsorted(RECALLS)
-            aps = (envelope[needed, size].sum(axis=0) / len(RECALLS)).tolist()
+            aps = (envelope[needed, place].sum(axis=0) / len(RECALLS)).tolist()
             figures[f"AP{name}"] = sum(aps) / steps
             figures |= {} if name else {"AP50": aps[0], "AP75": aps[5]}
     return figures

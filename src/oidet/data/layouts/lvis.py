@@ -58,4 +58,4 @@ class LVIS(Layout):
     def advice(self, root: Path, missing: list[Path]) -> list[str]:
         if splits := self.splits(root):
             return [f"The splits here are {some(splits)}."]
-        return ["The annotations are at lvisdataset.org, and the photos are those of COCO 2017."]
+        return ["The annotations are at lvisdataset.org, the photos COCO's train2017 and val2017."]
