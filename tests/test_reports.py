@@ -103,7 +103,7 @@ def test_the_report_in_a_browser(browser, trained, oidet_command):
         HOSTILE,
         "Class 5",
         "1 of 1",
-        "100%",
+        "100.0%",
     ]
     browser.fill("#search", "ONERROR")
     assert rows.count() == 1 and HOSTILE in rows.inner_text()

@@ -10,7 +10,7 @@ import numpy as np
 
 from oidet.scoring.matching import Matches
 from oidet.scoring.mistakes import KINDS, MISSED, POORLY_LOCATED, RIGHT, WRONG_CLASS, Diagnosis
-from oidet.scoring.result import class_result, rows_by_class
+from oidet.scoring.result import average_precision, ranking, rows_by_class
 
 SIDES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
 """The limits between sizes. A box's size is the square root of its share of the photo's area,
@@ -85,7 +85,9 @@ def _mean_ap(
     by_class, boxes = rows_by_class(matches, classes), np.bincount(labels, minlength=classes)
 
     def ap(label: int) -> float:
-        rows, count = by_class.of(label), max(int(boxes[label]), 1)
-        return class_result("", "", matches.score[rows], matches.hit[rows], count, eleven_points).ap
+        rows = by_class.of(label)
+        seen = np.flatnonzero(matches.hit[rows][ranking(matches.score[rows])]) + 1
+        found = np.arange(1, len(seen) + 1)
+        return float(average_precision(found, found / seen, max(boxes[label], 1), eleven_points))
 
     return float(np.mean([ap(label) for label in scored])) if len(scored) else 0.0
