@@ -7,6 +7,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from oidet.cli import sweeps
+from oidet.cli.arms import JOBS
 from oidet.cli.config import run_with_hydra
 from oidet.cli.settings import Settings
 from oidet.errors import InputError
@@ -24,7 +25,7 @@ def _launch(name: str, arguments: list[str]) -> None:
     folder, arguments = sweeps.plan_sweep(arguments) or (None, arguments)
     leader = not any(int(os.environ.get(key, 0)) for key in ("RANK", "SLURM_PROCID"))
     if folder and leader:
-        (folder / "jobs.txt").unlink(missing_ok=True)
+        (folder / JOBS).unlink(missing_ok=True)
     try:
         run_with_hydra(name, partial(_task, name), arguments)
     except RuntimeError as error:

@@ -91,7 +91,7 @@ def side_by_side(comparison: Comparison) -> Figure:
 def contact_sheet(scenes: Sequence[Scene], load: Loader) -> Image.Image:
     """The scenes in rows of three. One whose photo cannot be read has only its boxes."""
     columns, rows = max(1, min(3, len(scenes))), max(1, -(-len(scenes) // 3))
-    figure = Figure((3.6 * columns, 3.9 * rows if scenes else 0.5), 100, layout="constrained")
+    figure = Figure((3.6 * columns, 4.3 * rows if scenes else 0.5), 100, layout="constrained")
     if not scenes:
         figure.suptitle("There are no mistakes.")
     for place, scene in enumerate(scenes):
@@ -103,14 +103,20 @@ def contact_sheet(scenes: Sequence[Scene], load: Loader) -> Image.Image:
             colour, line = _STYLES[style]
             axes.add_patch(Rectangle((x, y), width, height, fill=False, ec=colour, lw=1.6, ls=line))
             label = axes.text(
-                x, y, _literal(text, 40), size=7, color="white", va="top", clip_on=True
+                x,
+                y,
+                _literal(text, 40),
+                size=7,
+                color="white",
+                va="bottom" if y > 0.04 else "top",
+                clip_on=True,
             )
             label.set_bbox({"facecolor": colour, "edgecolor": "none", "pad": 0.5} if text else None)
         axes.set(xticks=[], yticks=[], xlim=(0, 1), ylim=(1, 0))
         axes.set_title(scene.title, size=10)
         detail = fill(scene.detail + " (no photo)" * (pixels is None), 56, max_lines=3)
         axes.set_xlabel(_literal(detail, 200), size=8)
-    figure.savefig(encoded := io.BytesIO(), format="png")
+    figure.savefig(encoded := io.BytesIO(), format="png", bbox_inches="tight")
     return Image.open(encoded).convert("RGB")
 
 
