@@ -55,7 +55,8 @@ def twins(train: Sketches, validation: Sketches) -> dict[int, int]:
 def _candidates(train: Sketches, validation: Sketches) -> list[tuple[int, int]]:
     from scipy.spatial import KDTree
 
-    ours, theirs, pairs = np.flatnonzero(validation.made), np.flatnonzero(train.made), []
+    ours, theirs = np.flatnonzero(validation.made), np.flatnonzero(train.made)
+    pairs: list[tuple[int, int]] = []
     for start in range(0, len(theirs) if len(ours) else 0, _BLOCK):
         block = theirs[start : start + _BLOCK]
         distance, nearest = KDTree(train.cells[block]).query(

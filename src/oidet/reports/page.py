@@ -38,7 +38,10 @@ def write_report(
     each = min(PHOTOS_OF_A_CLASS, max(1, CLASS_PHOTOS // max(1, len(classes))))
     for entry in sorted(classes, key=lambda entry: entry["ap"])[:CLASS_PHOTOS]:
         entry["scenes"] = [scenes.of_tally(tally) for tally in scenes.worst(entry["label"], each)]
-    kept = {"At each class's best-F1 score": findings.confident, "At any score": np.True_}
+    kept: dict[str, np.ndarray | bool] = {
+        "At each class's best-F1 score": findings.confident,
+        "At any score": True,
+    }
     values = {
         "title": title,
         "metrics": metrics,

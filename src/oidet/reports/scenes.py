@@ -96,7 +96,7 @@ class Scenes:
 
     def surest(self, each: int) -> list[Scene]:
         """The surest false positives of each kind, and the largest objects that were missed."""
-        diagnosis, scenes = self.diagnosis, []
+        diagnosis, scenes = self.diagnosis, list[Scene]()
         for kind in range(MISSED):
             rows = np.flatnonzero(diagnosis.kind == kind)
             rows = rows[_first_on_images(self.matches.image[rows], self.matches.score[rows], each)]

@@ -60,7 +60,7 @@ class Timm(LibraryBackbone):
         if weights.keys() != self.network.state_dict().keys():
             import timm
 
-            whole = timm.create_model(self.source)
+            whole: Any = timm.create_model(self.source)
             head = whole.pretrained_cfg.get("classifier") or ()
             last = tuple(f"{name}." for name in ([head] if isinstance(head, str) else head))
             own, given = (

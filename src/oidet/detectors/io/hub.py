@@ -128,6 +128,7 @@ def reading(source: str) -> Iterator[tuple[Any, str]]:
     if not folder.is_dir() and (folder.is_absolute() or place[:1] in ("", ".")):
         raise InputError(f"{source} names no folder.")
     transformers.logging.set_verbosity_error()  # what matters in its report is checked here
+    hook = transformers.logging.set_tqdm_hook(_no_bar)
     try:
         yield transformers, str(folder) if folder.is_dir() else place
     except InputError:
@@ -140,6 +141,12 @@ def reading(source: str) -> Iterator[tuple[Any, str]]:
         ) from None
     finally:
         transformers.logging.set_verbosity(verbosity)
+        transformers.logging.set_tqdm_hook(hook)
+
+
+def _no_bar(tqdm: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Loading takes a moment, on every rank. A download has a bar of the hub's own."""
+    return tqdm(*arguments, **keywords | {"disable": True})
 
 
 def _config(stated: dict[str, Any], source: str) -> Any:

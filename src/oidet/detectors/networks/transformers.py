@@ -81,10 +81,11 @@ class Transformers(Network):
             long_side = round(own.long_side * side / own.short_side)
         self.input_size = ProcessorSize(side, long_side, pad_to=1 if self.masked else 32)
         self.normalise = Normalise(own.mean, own.std)
-        self.model: Any = own.build(classes)
-        self.model.loss_function = partial(_loss, self.model.loss_function, int(self.masked))
+        model: Any = own.build(classes)
+        model.loss_function = partial(_loss, model.loss_function, int(self.masked))
+        self.model = model
         self.backbone.requires_grad_(not frozen)
-        self.max_detections = 100 if kind == "deformable_detr" else self.model.config.num_queries
+        self.max_detections = 100 if kind == "deformable_detr" else model.config.num_queries
         for layer in self._class_layers().values():
             if isinstance(layer, nn.Linear) and not self.softmax:
                 nn.init.constant_(layer.bias, RARE)
