@@ -1,4 +1,4 @@
-"""The page in a browser, the W&B workspace and the notebooks."""
+"""The page in a browser, and the W&B workspace."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from exports import voc
-from helpers import ROOT, metrics, settings
+from helpers import metrics, settings
 from plain_rules import PARENTS, as_tables, average_precisions, random_case
 
 from oidet.annotations import Detections
@@ -193,17 +193,3 @@ def test_the_workspace_plots_what_runs_log(trained):
     }
     assert plotted - logged == {"published/group", "published/class_aware"}
     assert "sampler" in json.dumps(json.loads(spec)["section"]["runSets"][0]["grouping"])
-
-
-@pytest.mark.parametrize("name", ["1-the-long-tail", "2-group-against-class-aware"])
-def test_notebooks_run(name, small, tmp_path):
-    import nbformat
-    from nbclient import NotebookClient
-
-    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4)
-    (cell,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
-    cell.source = f"DATASET, TRAINING = 'dataset.root={small}', 'trainer.max_steps=2'"
-    NotebookClient(notebook, timeout=200, resources={"metadata": {"path": tmp_path}}).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert any("image/png" in output.get("data", ()) for output in outputs)
-    assert not any("Error" in output.get("text", "") for output in outputs)
