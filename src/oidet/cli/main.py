@@ -20,18 +20,19 @@ COMMANDS = {
     "retrain": ("retraining", "train a finished run's classifier anew on balanced data"),
     "plan": ("planning", "rehearse a run, and say what it will take"),
     "reproduce": ("reproducing", "queue the two published runs and their comparison on SLURM"),
-    "eval": ("jobs", "run a checkpoint over a split"),
+    "eval": ("jobs", "score a checkpoint on a dataset"),
     "score": ("score", "score a file of predictions"),
     "fuse": ("fuse", "merge several models' predictions"),
     "predict": ("predict", "detect objects in photos"),
     "import": ("models", "convert an MMDetection checkpoint"),
     "export": ("models", "write a model as ONNX, or as a light checkpoint for sharing"),
     "download": ("datasets", "fetch Open Images, or a subset"),
-    "check": ("datasets", "index a dataset and report what is wrong"),
+    "check": ("datasets", "show a dataset, and say what is wrong with it"),
     "pack": ("datasets", "put photos into tar shards"),
     "compare": ("results", "set runs, or the arms of a sweep, against a baseline"),
     "workspace": ("results", "build the W&B workspace that compares samplers"),
 }
+FIRST_STEPS = "Begin with `oidet train --help`. The manual begins at docs/index.md."
 WITH_SETTINGS = ("train", "plan", "eval", "check", "pack")
 """The commands that take Hydra's SETTING=VALUE. The others take flags."""
 
@@ -51,7 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
             getattr(import_module(f"oidet.cli.{COMMANDS[name][0]}"), f"{name}_command")(rest)
         elif name in ("-h", "--help"):
             lines = [f"  {command:<10} {job}" for command, (_, job) in COMMANDS.items()]
-            print("usage: oidet COMMAND [--help]\n", *lines, sep="\n")
+            print("usage: oidet COMMAND [--help]\n", *lines, "", FIRST_STEPS, sep="\n")
         elif name == "--version":
             print("oidet", import_module("importlib.metadata").version("oidet"))
         else:

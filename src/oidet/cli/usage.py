@@ -33,11 +33,11 @@ USAGE = {
         "interrupted, the same command resumes it. In a clone, `python train.py` does the same.",
         {
             "Try it on the toy set": "oidet train",
-            "Train on your own YOLO, COCO or VOC folder": (
-                "oidet train dataset=auto dataset.root=my-data run_dir=runs/mine"
+            "Train on your own YOLO, COCO or VOC folder; this needs the transformers extra": (
+                "oidet train dataset=auto dataset.root=my-data recipe=finetune run_dir=runs/mine"
             ),
-            "Sweep two samplers over three seeds": (
-                "oidet train -m sampler=group,class_aware seed=0,1,2 run_dir=runs/sweep"
+            "Compare three methods for the long tail, over three seeds": (
+                "oidet train -m method=group,class_aware,seesaw seed=0,1,2 run_dir=runs/sweep"
             ),
             "Repeat a published Open Images run on 8 GPUs": (
                 "oidet train experiment=faster_rcnn_challenge2019_class_aware trainer.devices=8"
@@ -45,9 +45,12 @@ USAGE = {
         },
         {
             **DATA,
-            "recipe": "the backbone, photo size, optimiser and schedule; default: published on "
-            "Open Images, and otherwise quick.",
+            "recipe": "the backbone, photo size, optimiser and schedule. Use finetune for your own "
+            "photos; default: published on Open Images, and otherwise quick.",
             "model": "the detector; default: faster_rcnn.",
+            "model.backbone": "resnet50, resnet18, vgg16, tiny, timm:NAME or hf:NAME",
+            "model.head": "Faster R-CNN's second stage: standard, probe or tsd",
+            "augmentation": "flip, multi_scale, jitter, ssd, none, or a list: '[jitter,flip]'",
             "sampler": "how training photos are drawn. group shuffles them as usual, and "
             "class_aware, the default, shows every class equally often.",
             "loss": "the classification loss; default: standard, the model's own.",
@@ -72,7 +75,7 @@ USAGE = {
         "Run a checkpoint over a split of a dataset, score its detections, and write a report.",
         {
             "Score it on the test split of the data that it was trained on": (
-                "oidet eval checkpoint=runs/mine/checkpoints/last.ckpt split=test"
+                "oidet eval checkpoint=runs/mine split=test"
             ),
             "Score it on other data": (
                 "oidet eval checkpoint=mine.ckpt dataset=auto dataset.root=other-data"
@@ -88,6 +91,7 @@ USAGE = {
             "split": "the part of the dataset to score; default: the one for validation",
             "submission": "true writes submission.csv in Kaggle's form, and scores nothing",
             "model.score_threshold": "drop detections that score less; default: the checkpoint's",
+            "model.max_detections": "the most to keep on each photo; default: the checkpoint's",
             "model.soft_nms": "true lowers the scores of overlapping detections, and keeps them",
             "model.flip": "true averages the detections with those of the mirrored photo",
             "model.norcal": "an exponent that lowers the scores of frequent classes; auto chooses "
