@@ -10,6 +10,7 @@ nav:
   - Start here: index.md
   - Your own data:
       - Training on your own photos: finetuning.md
+      - Training on your own photos: finetuning.md
       - Data: data.md
       - Training and evaluating: training.md
       - Choosing a model: models.md
@@ -19,6 +20,10 @@ nav:
   - Research:
       - Methods for the long tail: methods.md
       - Trying your own idea: extending.md
+  - Notebooks: # docs/repository.py makes these pages
+      - Your own data: repository/notebooks/1-your-own-data.ipynb.md
+      - Group against class-aware: repository/notebooks/2-group-against-class-aware.ipynb.md
+      - A method of your own: repository/notebooks/3-a-method-of-your-own.ipynb.md
   - Open Images:
       - Downloading: downloading.md
       - The published runs: published.md

@@ -5,6 +5,7 @@ import inspect
 import re
 import shlex
 import shutil
+import tomllib
 from argparse import ArgumentParser
 from contextlib import suppress
 from functools import cache
@@ -212,6 +213,14 @@ def test_help_explains_real_settings_with_examples_that_compose(command, oidet_c
     assert examples and not list(faults(check_command, map(shlex.split, examples)))
     assert all(key in known_settings() or options(key) for key in USAGE[command].settings)
     assert f"docs/{USAGE[command].page}.md" in PAGES
+
+
+def test_one_table_lists_every_extra():
+    section = text_of("docs/index.md").partition("## Extras")[2].partition("\n## ")[0]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", section, re.M)))
+    assert {*listed} == {
+        *tomllib.loads(text_of("pyproject.toml"))["project"]["optional-dependencies"]
+    }
 
 
 def test_the_reference_lists_the_whole_api():

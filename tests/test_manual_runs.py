@@ -49,7 +49,8 @@ def folder(small, trained, tmp_path, monkeypatch):
     monkeypatch.setitem(vars(oidet), "train", lambda *x, **parts: train(*shortened(x), **parts))
     monkeypatch.syspath_prepend(tmp_path)
     yield
-    sys.modules.pop("my_loss", None)
+    for file in tmp_path.glob("*.py"):
+        sys.modules.pop(file.stem, None)
 
 
 def run_python(source, names):

@@ -14,7 +14,8 @@ class Adjusted(oidet.ClassLoss):
         self.register_buffer("seen", torch.ones(classes))  # a buffer is saved with the weights
 
     def forward(self, logits: Tensor, assigned: oidet.Assigned) -> Tensor:
-        self.count(F.one_hot(assigned.labels, logits.shape[1]).sum(dim=0)[1:])
+        rows = F.one_hot(assigned.labels, logits.shape[1]) * assigned.used[:, None]
+        self.count(rows.sum(dim=0)[1:])
         shift = F.pad(self.strength * (self.seen / self.seen.mean()).log(), (1, 0))
         return F.cross_entropy(logits + shift, assigned.labels, reduction="none")
 
