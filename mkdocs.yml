@@ -10,7 +10,6 @@ nav:
   - Start here: index.md
   - Your own data:
       - Training on your own photos: finetuning.md
-      - Training on your own photos: finetuning.md
       - Data: data.md
       - Training and evaluating: training.md
       - Choosing a model: models.md
