@@ -156,7 +156,7 @@ def test_ssd_crops_only_where_every_box_reaches_the_threshold(monkeypatch):
 
 
 def test_ssd_boxes_follow_their_pixels(monkeypatch):
-    monkeypatch.setattr(augmentation, "distort_colours", lambda pixels, _: pixels)
+    monkeypatch.setattr(augmentation, "colour_distortion", lambda _: lambda pixels: pixels)
     picture, rng, kept = np.zeros((120, 160, 3), np.uint8), np.random.default_rng(0), 0
     picture[20:80, 30:90] = 255
     boxes = np.array([[30.0, 20, 90, 80], [140, 100, 160, 120]])
@@ -186,5 +186,5 @@ def test_the_window_equals_building_the_canvas(window):
 
 def test_colours_are_not_clipped():
     rng, picture = np.random.default_rng(0), np.array([[[250, 10, 5], [0, 0, 0]]], np.uint8)
-    results = np.array([augmentation.distort_colours(picture, rng) for _ in range(300)])
+    results = np.array([augmentation.colour_distortion(rng)(picture) for _ in range(300)])
     assert np.isfinite(results).all() and results.max() > 300 and results.min() < -20

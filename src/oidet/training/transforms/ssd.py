@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import cv2
 import numpy as np
-from scipy.sparse import csr_array
 
 from oidet.boxes import paired_iou
 from oidet.detectors.inputs import MEAN
@@ -16,6 +14,8 @@ from oidet.training.transforms.flip import Flip
 
 CROP_THRESHOLDS = (None, 0, 0.1, 0.3, 0.5, 0.7, 0.9)
 CROP_TRIALS = 50
+STRIP = 50
+"""Rows of the result that are made together. Their floats stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -34,29 +34,31 @@ class SSDAugmentation(Part):
         return Flip()(picture, objects._replace(boxes=boxes), rng)
 
 
-def distort_colours(picture: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """SSD's photometric distortion, on floats that are never clipped."""
-    shift, scale, early, saturate, turn, permute = rng.random(6) < 0.5
+def colour_distortion(rng: np.random.Generator) -> Callable[[np.ndarray], np.ndarray]:
+    """Draw SSD's photometric distortion. It gives floats that are never clipped.
+
+    SSD changes the contrast either before or after the saturation and hue. Without clipping the
+    result is the same, so it is always done last, in one pass with the order of the channels.
+    """
+    shift, scale, _, saturate, turn, permute = rng.random(6) < 0.5
     contrast = rng.uniform(0.5, 1.5) if scale else 1
-    pixels: Any = picture.astype(np.float32)
-    if shift:
-        pixels += rng.uniform(-32, 32)
-    if scale and early:
-        pixels *= contrast
-    if saturate or turn:
-        hsv: Any = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV, dst=pixels)
-        if saturate:
-            hsv[..., 1] *= rng.uniform(0.5, 1.5)
-        if turn:
-            hue = hsv[..., 0]
-            hue += rng.uniform(-18, 18)
-            hue[hue < 0] += 360  # OpenCV wraps hues above 360 itself
-        pixels = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB, dst=pixels)
-    if scale and not early:
-        pixels *= contrast
-    if permute:
-        pixels = cv2.transform(pixels, np.eye(3, dtype=np.float32)[rng.permutation(3)])
-    return pixels
+    brightness = rng.uniform(-32, 32) if shift else 0
+    saturation = rng.uniform(0.5, 1.5) if saturate else 1
+    hue = rng.uniform(-18, 18) if turn else 0
+    # OpenCV wraps hues above 360, but not those below 0.
+    in_hsv = np.column_stack([np.diag([1, saturation, 1]), [hue % 360, 0, 0]])
+    in_rgb = contrast * np.eye(3)[rng.permutation(3) if permute else slice(None)]
+
+    def distort(picture: np.ndarray) -> np.ndarray:
+        pixels = picture.astype(np.float32)
+        if shift:
+            pixels += brightness
+        if saturate or turn:
+            cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV, dst=pixels)
+            cv2.cvtColor(cv2.transform(pixels, in_hsv), cv2.COLOR_HSV2RGB, dst=pixels)
+        return cv2.transform(pixels, in_rgb) if scale or permute else pixels
+
+    return distort
 
 
 def choose_crop(
@@ -64,9 +66,14 @@ def choose_crop(
 ) -> np.ndarray | None:
     """MMDetection's rule: *every* box must reach the IoU threshold with the patch, and some box's
     centre must lie inside it. None means no crop."""
+    smallest = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1).min(initial=np.inf)
+    least_patch = max(0, 0.3 * width - 1) * max(0, 0.3 * height - 1)
     while (threshold := CROP_THRESHOLDS[rng.integers(len(CROP_THRESHOLDS))]) is not None:
-        sides = rng.uniform(0.3, 1, (CROP_TRIALS, 2)) * (width, height)
-        corner = rng.uniform(0, (width, height) - sides)
+        shares, places = rng.uniform(0.3, 1, (CROP_TRIALS, 2)), rng.random((CROP_TRIALS, 2))
+        if smallest < threshold * least_patch:  # the usual case, in which no patch can be good
+            continue
+        sides = shares * (width, height)
+        corner = places * ((width, height) - sides)
         patches = np.hstack([corner, corner + sides]).astype(int)
         good = (sides.max(axis=1) <= 2 * sides.min(axis=1)) & (patches[:, 2:] > patches[:, :2]).all(
             1
@@ -107,7 +114,7 @@ def ssd_view(
     extent = patch[2:] - patch[:2]
     boxes = ((boxes - np.tile(patch[:2], 2)) * np.tile(side / extent, 2)).clip(0, side)
     origin = patch[:2] - place
-    return resized_window(picture, origin, extent, side, lambda x: distort_colours(x, rng)), boxes
+    return resized_window(picture, origin, extent, side, colour_distortion(rng)), boxes
 
 
 def resized_window(
@@ -119,29 +126,46 @@ def resized_window(
 ) -> np.ndarray:
     """The window at `origin` (x, y) of the coloured picture, with the mean all around it, resized
     to a square as `cv2.resize` would."""
-    (x, across), (y, down) = (
+    (columns, x, across), (rows, y, down) = (
         _bilinear(origin[axis], extent[axis], length, side)
         for axis, length in enumerate(picture.shape[1::-1])
     )
-    # NumPy gathers pixels of four bytes three times as fast as pixels of three.
-    words = cv2.cvtColor(picture.take(y, axis=0), cv2.COLOR_RGB2RGBA).view(np.uint32)
-    pixels = colour(cv2.cvtColor(words.take(x, axis=1).view(np.uint8), cv2.COLOR_RGBA2RGB))
-    pixels = pixels.astype(np.float32, copy=False)
-    pixels[-1], pixels[:, -1] = MEAN, MEAN
-    for weights in (down, across):
-        pixels = cv2.transpose((weights @ pixels.reshape(len(pixels), -1)).reshape(side, -1, 3))
-    return pixels
+    view = np.tile(np.array(MEAN, np.float32), (side, 1))[None].repeat(side, axis=0)
+    inside, across = view[rows, columns], across.repeat(3)
+    lines = x.T.ravel()
+    beside = np.flatnonzero(~_within(lines, picture.shape[1]))
+    for start in range(0, len(y) if len(x) else 0, STRIP):
+        strip = slice(start, start + STRIP)
+        pairs = y[strip].T.ravel()
+        # NumPy gathers pixels of four bytes three times as fast as pixels of three.
+        words = cv2.cvtColor(picture.take(pairs, 0, mode="clip"), cv2.COLOR_RGB2RGBA).view("u4")
+        words = words[..., 0].take(lines, 1, mode="clip")[..., None]
+        pixels = colour(cv2.cvtColor(words.view(np.uint8), cv2.COLOR_RGBA2RGB))
+        pixels = pixels.astype(np.float32, copy=False)
+        pixels[~_within(pairs, picture.shape[0])] = pixels[:, beside] = MEAN
+        blended = _blend(*pixels.reshape(2, len(pairs) // 2, -1), down[strip, None])
+        inside[strip] = _blend(*np.hsplit(blended, 2), across).reshape(-1, len(x), 3)
+    return view
 
 
-def _bilinear(origin: int, extent: int, length: int, side: int) -> tuple[np.ndarray, csr_array]:
-    """Along one axis: the picture's lines that resizing reads, and their weights in each output
-    line. One more line comes last, to be overwritten with what lies outside the picture."""
+def _blend(first: np.ndarray, second: np.ndarray, share: np.ndarray) -> np.ndarray:
+    result = second - first
+    result *= share
+    result += first
+    return result
+
+
+def _bilinear(
+    origin: int, extent: int, length: int, side: int
+) -> tuple[slice, np.ndarray, np.ndarray]:
+    """Along one axis: the N output lines that show some of the picture, the (N, 2) lines of the
+    picture that they blend, and the share of the second. One of a pair may lie outside."""
     at = ((np.arange(side) + 0.5) * (extent / side) - 0.5).clip(0, extent - 1)
     low = at.astype(int)
-    pair = np.stack([low, np.minimum(low + 1, extent - 1)], axis=1).ravel() + origin
-    inside = (pair >= 0) & (pair < length)
-    needed = np.flatnonzero(np.bincount(pair[inside]))
-    lines = np.where(inside, np.searchsorted(needed, pair), len(needed))
-    shares = np.stack([1 - (at - low), at - low], axis=1, dtype=np.float32).ravel()
-    weights = csr_array((shares, lines, 2 * np.arange(side + 1)), (side, len(needed) + 1))
-    return np.append(needed, 0), weights
+    pairs = np.stack([low, np.minimum(low + 1, extent - 1)], axis=1) + origin
+    lines = slice(pairs[:, 1].searchsorted(0), pairs[:, 0].searchsorted(length))
+    return lines, pairs[lines], (at - low)[lines].astype(np.float32)
+
+
+def _within(lines: np.ndarray, length: int) -> np.ndarray:
+    return (lines >= 0) & (lines < length)
