@@ -7,12 +7,14 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import finish, start
 
 import oidet
-from oidet.formats import class_files, delimited
+from oidet.formats import class_files, delimited, json_list
+from oidet.formats.predictions import read_prediction_table
 
 FILES = {
     "boxes.csv": """ImageID,LabelName,XMin,XMax,YMin,YMax,IsGroupOf
@@ -112,6 +114,34 @@ def test_saved_forms_score_the_same(form, block_bytes, oidet_command, monkeypatc
     tables = ["boxes", "labels", "predictions"] + ["classes"] * (form in SAVED)
     oidet_command(*arguments(**dict.fromkeys(tables, (SAVED | SAVED_WITH_HEADER)[form])))
     assert written() == CLEAN
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".json", ".csv.gz"])
+def test_reading_reserves_little_more_than_the_rows_need(suffix, monkeypatch):
+    for module in (delimited, json_list):
+        monkeypatch.setattr(module, "BLOCK_BYTES", 40_000)
+    boxes = np.random.default_rng(0).integers(100, 400, (20_000, 4))
+    corners, path = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]), Path("p" + suffix)
+    if suffix == ".json":
+        entry = {"image_id": 1, "category_id": 1, "score": 1}
+        path.write_text(json.dumps([entry | {"bbox": box} for box in boxes.tolist()]))
+    else:
+        table = pd.DataFrame(corners, columns=["XMin", "YMin", "XMax", "YMax"])
+        table.assign(ImageID="a", LabelName="b", Score=1).to_csv(path, index=False)
+    read = read_prediction_table(path).numbers["corners"]
+    assert (corners == read.T).all() and read.base.shape[1] <= 1.25 * len(boxes)
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        ("oidet.formats.coco_results.is_json", "predictions.csv does not fit in memory"),
+        ("oidet.cli.score.evaluate", "oidet score ran out of memory"),
+    ],
+)
+def test_running_out_of_memory_is_a_message(place, message, refusal, monkeypatch):
+    monkeypatch.setattr(place, lambda *_: np.empty(1 << 60, np.uint8))
+    assert message in refusal(*arguments())
 
 
 def test_a_kaggle_submission_scores_the_same(oidet_command):

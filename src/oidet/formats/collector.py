@@ -36,14 +36,24 @@ class Collector:
             self.dictionaries.append((rows, columns[0].dictionary))
             columns = [columns[0].indices]
         pieces = [np.from_dlpack(cells) for cells in columns]
-        if rows.stop > self.values.shape[1]:  # room that is never written costs no memory
-            room = 2 * max(rows.stop, len(pieces[0]) * self.blocks)
-            roomier = np.empty((len(pieces), room), pieces[0].dtype)
-            roomier[:, : self.length] = self.numbers()
-            self.values = roomier
+        self.blocks -= 1
+        if rows.stop > self.values.shape[1]:
+            # The blocks to come are taken to be like this one. A compressed file has more of them.
+            more = len(pieces[0]) * self.blocks * 17 // 16 if self.blocks >= 0 else rows.stop // 4
+            self._reserve(rows.stop + more, pieces[0].dtype)
         for column, piece in zip(self.values, pieces, strict=True):
             column[rows] = piece
         self.length = rows.stop
+
+    def _reserve(self, room: int, kind: np.dtype) -> None:
+        """The array grows in place, since a copy would hold every row twice."""
+        width, before = self.values.shape
+        if not self.length:
+            self.values = np.empty((width, room), kind)
+            return
+        self.values.resize((width, room), refcheck=False)  # nobody has a view before the end
+        for i in reversed(range(1, width)):
+            self.values[i, : self.length] = self.values.ravel()[i * before :][: self.length]
 
     def numbers(self) -> np.ndarray:
         return self.values[:, : self.length]

@@ -39,6 +39,17 @@ _SIZE_REMEDY = (
 
 
 def read_prediction_table(source: PredictionSource) -> Table:
+    try:
+        return _read(source)
+    except MemoryError:
+        name = source if isinstance(source, str | PathLike) else "The table of predictions"
+        raise InputError(
+            f"{name} does not fit in memory, where a million predictions take about 50 MB. Use a "
+            "machine with more memory, or leave out the predictions with the lowest scores."
+        ) from None
+
+
+def _read(source: PredictionSource) -> Table:
     if isinstance(source, list):
         return coco_results.parse_results(source, "predictions")
     if isinstance(source, str | PathLike) and coco_results.is_json(Path(source)):
