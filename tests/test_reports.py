@@ -20,8 +20,10 @@ from oidet.reports import html
 from oidet.reports.curves import charts
 from oidet.reports.findings import Findings
 from oidet.reports.workspace import define_workspace
-from oidet.scoring.bootstrap import weighted_aps
+from oidet.scoring.bootstrap import Evidence, weighted_aps
+from oidet.scoring.matching import Matches
 from oidet.scoring.protocols import choose_protocol
+from oidet.scoring.result import class_result
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 TINY = ("model.backbone=tiny", "model.backbone_weights=none", "model.short_side=64")
@@ -49,6 +51,20 @@ def test_weighting_equals_repeating_images():
             name: ap for name, ap in zip(truth.classes.ids, aps, strict=True) if not np.isnan(ap)
         }
         assert ours == pytest.approx(average_precisions(*case, PARENTS, "mmdet"))
+
+
+@pytest.mark.parametrize("share_of_hits", [0, 0.002, 0.5, 1])
+def test_weighting_holds_along_long_runs_of_heavy_predictions(share_of_hits):
+    rng, rows = np.random.default_rng(0), 1500
+    image, score = rng.integers(0, 9, rows), rng.permutation(rows) / rows
+    matches = Matches(image, 0 * image, score, rng.random(rows) < share_of_hits, np.arange(rows))
+    counts = np.column_stack([np.full(9, 255), rng.integers(0, 3, (9, 4))]).astype(np.uint8)
+    evidence = Evidence(("a",), np.arange(9), image, 0 * image, matches)
+    expected = []
+    for copies in counts[image].T:
+        repeated = score.repeat(copies), matches.hit.repeat(copies)
+        expected.append(class_result("a", "a", *repeated, len(repeated[0]), False).ap)
+    assert weighted_aps(evidence, ["a"], [counts])[0] == pytest.approx(expected)
 
 
 @pytest.fixture
