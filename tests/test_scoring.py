@@ -46,7 +46,7 @@ def truth_and_entries(seed):
     return truth, by_image(truth, predictions)
 
 
-@pytest.mark.parametrize("protocol", [name for name in PROTOCOLS if name != "coco"])
+@pytest.mark.parametrize("protocol", [name for name in PROTOCOLS if not PROTOCOLS[name].coco])
 def test_the_core_follows_the_plain_rules(protocol, monkeypatch):
     for seed in range(40):
         monkeypatch.setattr(matching, "CHUNK_ROWS", [7, 200_000][seed % 2])

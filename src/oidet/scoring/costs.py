@@ -87,7 +87,7 @@ def _mean_ap(
     def ap(label: int) -> float:
         rows = by_class.of(label)
         seen = np.flatnonzero(matches.hit[rows][ranking(matches.score[rows])]) + 1
-        found = np.arange(1, len(seen) + 1)
-        return float(average_precision(found, found / seen, max(boxes[label], 1), eleven_points))
+        precision = np.arange(1, len(seen) + 1) / seen
+        return average_precision(precision, max(boxes[label], 1), eleven_points)
 
     return float(np.mean([ap(label) for label in scored])) if len(scored) else 0.0

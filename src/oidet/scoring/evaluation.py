@@ -1,13 +1,15 @@
 """From detections to a result, under any protocol."""
 
+from functools import partial
+
 import numpy as np
 
 from oidet.annotations import Annotations, Detections
 from oidet.scoring.coco import coco_result
 from oidet.scoring.lvis import lvis_result
-from oidet.scoring.matching import match
+from oidet.scoring.matching import match_in_parts
 from oidet.scoring.protocols import Protocol
-from oidet.scoring.result import Result, summarise
+from oidet.scoring.result import ByClass, Result, summarise_parts
 
 
 def evaluate(
@@ -18,4 +20,6 @@ def evaluate(
         return lvis_result(truth, detections, images)
     if protocol.coco:
         return coco_result(truth, detections, images)
-    return summarise(truth, match(truth, detections, protocol), protocol, images)
+    by_class = partial(ByClass.of, classes=len(truth.classes))
+    parts = match_in_parts(truth, detections, protocol, by_class)
+    return summarise_parts(truth, parts, protocol, images)

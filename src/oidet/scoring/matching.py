@@ -6,8 +6,7 @@ highest-scoring claimant.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +15,8 @@ from oidet.boxes import has_area, paired_ioa, paired_iou
 from oidet.ragged import best_of_each, run_starts, sorting
 from oidet.scoring.protocols import Protocol
 from oidet.threads import prefetched
+
+T = TypeVar("T")
 
 CHUNK_ROWS = 200_000
 CHUNK_CELLS = 4_000_000
@@ -42,6 +43,13 @@ class Matches(NamedTuple):
 
 def match(truth: Annotations, detections: Detections, protocol: Protocol) -> Matches:
     """Match `detections`, whose images and classes index those of `truth`."""
+    return Matches.join(match_in_parts(truth, detections, protocol, lambda matches: matches))
+
+
+def match_in_parts(
+    truth: Annotations, detections: Detections, protocol: Protocol, keep: Callable[[Matches], T]
+) -> list[T]:
+    """What `keep` makes of the matches on each run of images, in their order."""
     order = sorting(detections.image)
     if protocol.per_image:
         kept = best_of_each(detections.image, detections.score, protocol.per_image)
@@ -49,8 +57,11 @@ def match(truth: Annotations, detections: Detections, protocol: Protocol) -> Mat
     pieces: list[Any] = list(chunks(detections.image[order], len(truth.classes)))
     if not isinstance(order, slice):
         pieces = [order[rows] for rows in pieces]
-    work = partial(_match_chunk, truth, detections, protocol)
-    return Matches.join(list(prefetched(work, pieces) if len(pieces) > 1 else map(work, pieces)))
+
+    def work(chunk: np.ndarray | slice) -> T:
+        return keep(_match_chunk(truth, detections, protocol, chunk))
+
+    return list(prefetched(work, pieces) if len(pieces) > 1 else map(work, pieces))
 
 
 def counted_boxes(

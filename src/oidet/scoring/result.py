@@ -1,8 +1,9 @@
 """From matches to precision, recall and AP."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -93,22 +94,41 @@ class Result:
         return pd.DataFrame([{"protocol": self.protocol, **c.figures()} for c in self.classes])
 
 
+class ByClass(NamedTuple):
+    """All that AP needs of some matches, with each class's together and in their order."""
+
+    offsets: list[int]
+    score: np.ndarray
+    hit: np.ndarray
+
+    @classmethod
+    def of(cls, matches: Matches, classes: int) -> "ByClass":
+        offsets, rows = rows_by_class(matches, classes)
+        return cls(offsets.tolist(), matches.score.take(rows), matches.hit.take(rows))
+
+
 def summarise(
     truth: Annotations, matches: Matches, protocol: Protocol, images: np.ndarray | None = None
 ) -> Result:
     """Score `matches` against the true boxes on `images`, by default all."""
+    return summarise_parts(truth, [ByClass.of(matches, len(truth.classes))], protocol, images)
+
+
+def summarise_parts(
+    truth: Annotations, parts: Sequence[ByClass], protocol: Protocol, images: np.ndarray | None
+) -> Result:
+    """Like `summarise`, from the matches on consecutive runs of images."""
     images = np.arange(len(truth)) if images is None else images
-    classes = truth.classes
+    classes, parts = truth.classes, parts or [ByClass.of(Matches.join([]), len(truth.classes))]
     boxes = np.bincount(counted_boxes(truth, images, protocol)[1], minlength=len(classes))
-    by_class = rows_by_class(matches, len(classes))
 
     def score_class(label: int) -> ClassResult:
-        rows = by_class.of(label)
+        own = [(part, slice(*part.offsets[label : label + 2])) for part in parts]
         return class_result(
             classes.ids[label],
             classes.names[label],
-            matches.score.take(rows),
-            matches.hit.take(rows),
+            np.concatenate([part.score[rows] for part, rows in own]),
+            np.concatenate([part.hit[rows] for part, rows in own]),
             int(boxes[label]),
             protocol.eleven_points,
         )
@@ -141,16 +161,14 @@ def ranking(score: np.ndarray) -> np.ndarray:
     return stable_order(level)
 
 
-def average_precision(
-    found: np.ndarray, precision: np.ndarray, boxes: np.ndarray | int, eleven_points: bool
-) -> np.ndarray:
-    """AP from the running count of true positives and the precision there, along axis 0."""
+def average_precision(precision: np.ndarray, boxes: int, eleven_points: bool) -> float:
+    """AP from the precision at each true positive, in order of falling score."""
     envelope = upper_envelope(precision)
     if eleven_points:
+        recall = np.arange(1, len(precision) + 1) / boxes
         # k * 0.1, as in MMDetection and py-faster-rcnn: a recall of exactly 0.3 falls just short.
-        levels = [(envelope * (found / boxes >= k * 0.1)).max(0, initial=0) for k in range(11)]
-        return np.mean(levels, axis=0)
-    return (envelope * np.diff(found, axis=0, prepend=0)).sum(axis=0) / boxes
+        return float(np.mean([envelope[recall >= k * 0.1].max(initial=0) for k in range(11)]))
+    return float(envelope.sum() / boxes)
 
 
 def upper_envelope(precision: np.ndarray) -> np.ndarray:
@@ -176,7 +194,7 @@ def class_result(
     return ClassResult(
         class_id,
         name,
-        ap=float(average_precision(found, precision, boxes, eleven_points)),
+        ap=average_precision(precision, boxes, eleven_points),
         boxes=boxes,
         recall=float(recall[-1]),
         best_threshold=float(-hits[best]),
