@@ -2,11 +2,11 @@
 
 import sys
 import tempfile
-from argparse import ArgumentParser
+from argparse import SUPPRESS, ArgumentParser
 from pathlib import Path
 
 import numpy as np
-from measuring import OIDET, measure
+from measuring import OIDET, in_turns, measure, ratios, save, with_range
 from score import oidet_score
 
 from oidet.data.truth import open_truth
@@ -39,13 +39,18 @@ def write_runs(data: Path, folders: list[Path]) -> None:
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder like workload.py's; default: make one")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--write-runs", type=Path, nargs=2, help=SUPPRESS)
     args = parser.parse_args()
+    if args.write_runs:
+        return write_runs(args.data, args.write_runs)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         data, runs = args.data or scratch, [scratch / "one", scratch / "two"]
         if not args.data:
             measure([sys.executable, Path(__file__).with_name("workload.py"), data])
-        write_runs(data, runs)
+        measure([sys.executable, __file__, "--data", data, "--write-runs", *runs])
         commands = {
             "oidet score": oidet_score(data, "--protocol=mmdet"),
             "... with --report": oidet_score(
@@ -53,9 +58,19 @@ def main() -> None:
             ),
             "oidet compare": [*OIDET, "compare", *runs, f"--out={scratch}/a.png"],
         }
-        seconds = {name: measure(command).seconds for name, command in commands.items()}
-    rows = [[name, f"{s:.1f}", f"{s / seconds['oidet score']:.1f}×"] for name, s in seconds.items()]
-    print_table(["", "Seconds", "of scoring alone"], rows)
+        timed = in_turns(commands, args.repeats)
+    rows = [
+        [
+            name,
+            with_range(own.seconds),
+            f"{max(own.gigabytes):.2f}",
+            ratios(own.seconds, timed["oidet score"].seconds),
+        ]
+        for name, own in timed.items()
+    ]
+    header = ["", "Seconds", "Peak GB", "Of scoring alone"]
+    print_table(header, rows, f"Median and range of {args.repeats} runs")
+    save(args.json, {name: own.figures() for name, own in timed.items()})
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import tempfile
 from argparse import SUPPRESS, ArgumentParser
 from pathlib import Path
 
-from measuring import OIDET, measure, save
+from measuring import OIDET, in_turns, measure, save, with_range
 
 from oidet.reports.console import print_table
 
@@ -29,31 +29,25 @@ def second_model(folder: Path) -> None:
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, nargs="+", default=[4_162, 41_620])
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--second-model", type=Path, help=SUPPRESS)
     args = parser.parse_args()
     if args.second_model:
         return second_model(args.second_model)
-    costs = {}
-    for images in args.images:
-        with tempfile.TemporaryDirectory() as name:
-            measure(
-                [
-                    sys.executable,
-                    Path(__file__).with_name("workload.py"),
-                    name,
-                    f"--images={images}",
-                ]
-            )
-            measure([sys.executable, __file__, "--second-model", name])
-            files = (Path(name, f"{model}.csv") for model in ("predictions", "second"))
-            costs[images] = measure([*OIDET, "fuse", *files, "--out", Path(name, "fused.csv")])
-    rows = [
-        [f"{n:,}", f"{200 * n:,}", f"{c.seconds:.1f}", f"{c.cpu_seconds:.1f}", f"{c.gigabytes:.2f}"]
-        for n, c in costs.items()
-    ]
-    print_table(["Images", "Predictions", "Seconds", "CPU seconds", "Peak GB"], rows)
-    save(args.json, {str(n): (*cost[:2], cost.cpu_seconds) for n, cost in costs.items()})
+    commands, maker = {}, Path(__file__).with_name("workload.py")
+    with tempfile.TemporaryDirectory() as scratch:
+        for images in args.images:
+            folder = Path(scratch, str(images))
+            measure([sys.executable, maker, folder, f"--images={images}"])
+            measure([sys.executable, __file__, "--second-model", folder])
+            files = (folder / f"{model}.csv" for model in ("predictions", "second"))
+            commands[f"{200 * images:,}"] = [*OIDET, "fuse", *files, "--out", folder / "fused.csv"]
+        runs = in_turns(commands, args.repeats)
+    rows = [[n, with_range(own.seconds), with_range(own.gigabytes, 2)] for n, own in runs.items()]
+    header = ["Predictions", "Seconds", "Peak GB"]
+    print_table(header, rows, f"Median and range of {args.repeats} runs")
+    save(args.json, {name: own.figures() for name, own in runs.items()})
 
 
 if __name__ == "__main__":

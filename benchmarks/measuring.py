@@ -6,8 +6,9 @@ import platform
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 from oidet.threads import CORES
@@ -43,12 +44,39 @@ def measure(command: Sequence[object]) -> Cost:
     return Cost(wall, usage.ru_maxrss * unit / 1e9, output, cpu)
 
 
-def median_costs(commands: dict[str, Sequence[object]], repeats: int) -> dict[str, Cost]:
+class Runs(NamedTuple):
+    """One command's costs, round by round."""
+
+    seconds: list[float]
+    gigabytes: list[float]
+    output: list[str]
+    cpu_seconds: list[float]
+
+    def figures(self) -> dict[str, list[float]]:
+        return {key: values for key, values in self._asdict().items() if key != "output"}
+
+
+def in_turns(commands: Mapping[str, Sequence[object]], repeats: int) -> dict[str, Runs]:
     """The commands take turns, so that a slow spell of the machine hits all alike."""
     rounds = [
         {name: measure(command) for name, command in commands.items()} for _ in range(repeats)
     ]
-    return {name: sorted(costs[name] for costs in rounds)[repeats // 2] for name in commands}
+    return {
+        name: Runs(*map(list, zip(*(costs[name] for costs in rounds), strict=True)))
+        for name in commands
+    }
+
+
+def with_range(values: Sequence[float], digits: int = 1, unit: str = "") -> str:
+    """The median, and the lowest and highest value."""
+    return "{0:.{d}f}{u} ({1:.{d}f} to {2:.{d}f})".format(
+        median(values), min(values), max(values), d=digits, u=unit
+    )
+
+
+def ratios(above: Sequence[float], below: Sequence[float], digits: int = 1) -> str:
+    """Each is taken within one round."""
+    return with_range([a / b for a, b in zip(above, below, strict=True)], digits, "×")
 
 
 def save(path: Path | None, figures: dict[str, Any]) -> None:

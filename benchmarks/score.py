@@ -5,7 +5,7 @@ import tempfile
 from argparse import ArgumentParser
 from pathlib import Path
 
-from measuring import OIDET, PYARROW_READS, measure, median_costs, save
+from measuring import OIDET, PYARROW_READS, in_turns, measure, ratios, save, with_range
 
 from oidet.reports.console import print_table
 
@@ -49,28 +49,27 @@ def main() -> None:
             "pyarrow, only reading": [*PYARROW_READS, *tables],
             "oidet, one crowded image": crowded(scratch),
         }
-        costs = median_costs(commands, args.repeats)
+        runs = in_turns(commands, args.repeats)
         if args.scaling:
             measure([sys.executable, HERE / "workload.py", scratch / "ten", "--images=416200"])
             sizes = {
                 f"oidet, generated ×{n}": oidet_score(scratch / f)
                 for n, f in ((1, "one"), (10, "ten"))
             }
-            costs |= median_costs(sizes, min(3, args.repeats))
+            runs |= in_turns(sizes, args.repeats)
     rows = [
         [
             name,
-            f"{c.seconds:.2f}",
-            f"{c.gigabytes:.2f}",
-            f"{costs['hotcoco'].seconds / c.seconds:.1f}×",
+            with_range(own.seconds, 2),
+            f"{max(own.gigabytes):.2f}",
+            ratios(runs["hotcoco"].seconds, own.seconds) if name in list(runs)[1:4] else "",
         ]
-        for name, c in costs.items()
+        for name, own in runs.items()
     ]
-    for row in rows[4:]:  # other work than hotcoco's
-        row[-1] = ""
-    print_table(["", "Seconds", "Peak GB", "Speed against hotcoco"], rows)
-    print(*(costs[name].output.splitlines()[-1] for name in list(commands)[:3]), sep="\n")
-    save(args.json, {name: cost[:2] for name, cost in costs.items()})
+    header = ["", "Seconds", "Peak GB", "Speed against hotcoco"]
+    print_table(header, rows, f"Median and range of {args.repeats} runs")
+    print(*(runs[name].output[0].splitlines()[-1] for name in list(runs)[:3]), sep="\n")
+    save(args.json, {name: own.figures() for name, own in runs.items()})
 
 
 if __name__ == "__main__":

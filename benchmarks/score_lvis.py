@@ -6,7 +6,7 @@ import tempfile
 from argparse import ArgumentParser
 from pathlib import Path
 
-from measuring import OIDET, measure, median_costs, save
+from measuring import OIDET, in_turns, measure, ratios, save, with_range
 
 from oidet.reports.console import print_table
 
@@ -24,7 +24,7 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="has truth.json and predictions.json")
     parser.add_argument("--images", type=int, default=20_000, help="to generate without --data")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -38,22 +38,22 @@ def main() -> None:
             "hotcoco": [sys.executable, "-c", HOTCOCO, truth, found, theirs],
             "oidet, with AP-fixed": [*OIDET, "score", "--protocol=lvis", *files],
         }
-        costs = median_costs(commands, args.repeats)
+        runs = in_turns(commands, args.repeats)
         figures, peers = json.loads(ours.read_bytes())["lvis"], json.loads(theirs.read_bytes())
-    peer = costs["hotcoco"]
     rows = [
         [
             name,
-            f"{cost.seconds:.1f} ({peer.seconds / cost.seconds:.2f}×)",
-            f"{cost.cpu_seconds:.1f} ({peer.cpu_seconds / cost.cpu_seconds:.2f}×)",
-            f"{cost.gigabytes:.2f}",
+            with_range(own.seconds),
+            f"{max(own.gigabytes):.2f}",
+            ratios(runs["hotcoco"].seconds, own.seconds, 2) * (name != "hotcoco"),
         ]
-        for name, cost in costs.items()
+        for name, own in runs.items()
     ]
-    print_table(["", "Seconds (speed)", "CPU seconds (speed)", "Peak GB"], rows)
+    header = ["", "Seconds", "Peak GB", "Speed against hotcoco"]
+    print_table(header, rows, f"Median and range of {args.repeats} runs")
     gap = max(abs(value - peers[key]) for key, value in figures.items() if value is not None)
     print(f"AP {100 * figures['AP']:.2f}. The two differ by at most {gap:.1g} in the nine figures.")
-    save(args.json, {name: (*cost[:2], cost.cpu_seconds) for name, cost in costs.items()})
+    save(args.json, {name: own.figures() for name, own in runs.items()})
 
 
 if __name__ == "__main__":
