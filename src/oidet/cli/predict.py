@@ -87,7 +87,8 @@ def _parse(arguments: list[str]) -> Namespace:
     add("--draw-threshold", type=float, default=THRESHOLD, help="least score drawn; default: 0.3")
     add("--device", help="default: cuda if there is one, else cpu")
     add("--batch", type=int, default=1, help="photos at a time; default: 1")
-    add("--score-threshold", type=float, help="default: the checkpoint's")
+    about = "the least score to keep; default: the checkpoint's, which is low because AP needs it"
+    add("--score-threshold", type=float, help=about)
     add("--soft-nms", action=BooleanOptionalAction, help="class-wise linear soft-NMS")
     add("--flip", action=BooleanOptionalAction, help="average with the mirror image")
     about = "lower the scores of frequent classes by this exponent; auto chooses on training photos"

@@ -118,7 +118,9 @@ USAGE = {
         "Read a dataset, show its photos as training will see them, and say what is wrong with "
         "it. It takes the settings of `oidet train` for the data, the model and the augmentation.",
         {
-            "Check your own folder": "oidet check dataset=auto dataset.root=my-data",
+            "Check your own folder, as recipe=finetune would see it": (
+                "oidet check dataset=auto dataset.root=my-data recipe=finetune"
+            ),
             "See what an augmentation does": "oidet check augmentation=jitter",
             "Check only the annotations of Open Images": "oidet check dataset=oi_v6 photos=false",
         },

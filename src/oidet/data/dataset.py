@@ -207,7 +207,8 @@ class Dataset:
         listing = hashlib.sha256("\n".join(there).encode(errors="replace")).hexdigest()
         held = self.val_split == HELD_OUT and (self.val_fraction, self.split_seed)
         options = [self._source(split), training, self.classes, self.exact_names, held]
-        return open_store(cache, files, [parser, listing, there and self.exif, *options], parse)
+        key = [parser, listing, there and self.exif, *options]
+        return open_store(cache, files, key, parse, "training" if training else "scoring")
 
     def _settled(self, split: Annotations, training: bool) -> Annotations:
         if not self.exact_names:

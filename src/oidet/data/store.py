@@ -89,12 +89,16 @@ def cached(cache: Path, name: str, key: object, build: Callable[[Path], None]) -
 
 
 def open_store(
-    cache: Path, sources: Sequence[Path], options: object, parse: Callable[[], Annotations]
+    cache: Path,
+    sources: Sequence[Path],
+    options: object,
+    parse: Callable[[], Annotations],
+    purpose: str,
 ) -> Stored:
     """Open the store of these files as they are now, parsing them if nobody has yet."""
 
     def build(folder: Path) -> None:
-        log.info("Indexing %s; this happens once.", sources[0])
+        log.info("Indexing %s for %s; this happens once.", sources[0], purpose)
         _write(folder, parse())
 
     # A file's ctime changes even when a tool puts its mtime back.

@@ -61,6 +61,8 @@ def print_result(job: Job) -> dict[str, Any]:
     if log.isEnabledFor(logging.INFO):  # which it is on rank 0 alone
         print_summary(metrics)
         log.info("Results are in %s", job.run.path)
+        if "mAP" in metrics:
+            log.info("Open its report.html to see the model's mistakes.")
     return metrics
 
 

@@ -15,6 +15,7 @@ from pytorch_lightning.callbacks import LambdaCallback
 from oidet.annotations import Annotations
 from oidet.atomic import replacing
 from oidet.detectors.io.checkpoint import Checkpoint
+from oidet.detectors.losses.base import ClassLoss
 from oidet.errors import InputError, require_count
 from oidet.jobs.job import Job
 from oidet.jobs.results import LastValidation, conclude, print_result
@@ -135,11 +136,12 @@ def _announce(
     job: Job, training: Training, done: int, total: int, changes: list[dict[str, float]]
 ) -> None:
     detector, data = training.module.detector, training.data
+    loss = getattr(detector.network, "loss", None)
+    parts = f"sampler={label(data.sampler)}" + f", loss={label(loss)}" * isinstance(loss, ClassLoss)
     log.info(
         f"{f'Resuming at step {done:,}: ' if done else ''}{label(detector.network)} on "
         f"{len(data.train_images):,} images of {len(detector.classes)} classes, {total:,} steps "
-        f"of {data.batching.global_batch}, sampler={label(data.sampler)}, on {job.hardware}, "
-        f"in {job.run.path}"
+        f"of {data.batching.global_batch}, {parts}, on {job.hardware}, in {job.run.path}"
     )
     for change in changes[-1:]:
         log.warning("The learning rate is scaled by %(scale)g from step %(step)d on.", change)

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+from matplotlib.ticker import LogLocator
 from PIL import Image
 
 from oidet.atomic import replacing
@@ -17,6 +18,8 @@ from oidet.reports.comparison import Comparison
 from oidet.reports.html import Loader
 from oidet.reports.scenes import Scene
 
+NAMED_CLASSES = 6
+"""A comparison names this many of the classes that changed most."""
 _STYLES = {"true": ("#19c94f", "-"), "unfound": ("#ffb300", "-"), "false": ("#ff2038", "--")}
 
 
@@ -64,8 +67,8 @@ def side_by_side(comparison: Comparison) -> Figure:
                 axes.plot(ends, [place, place], color=colour, linewidth=6, alpha=0.3)
             axes.plot(scores, np.full(len(scores), place), "|", color=colour)
             axes.plot(scores.mean(), place, "o", color=colour)
-            label = axes.text(scores.mean(), place - 0.22, f"{scores.mean():.1f}", ha="center")
-            label.set(size=8, bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5})
+            mean = axes.text(scores.mean(), place - 0.22, f"{scores.mean():.1f}", ha="center")
+            mean.set(size=8, bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5})
         names = [_literal(row.arm.name, 44) * (not column) for row in rows]
         axes.set_yticks(range(len(rows)), names)
         axes.set(title=f"{group.capitalize()} classes", ylim=(len(rows) - 0.5, -0.7))
@@ -81,6 +84,10 @@ def side_by_side(comparison: Comparison) -> Figure:
     if pair:
         axes, gain = figure.add_subplot(grid[1, :]), comparison.aps[1] - comparison.aps[0]
         axes.scatter(np.maximum(comparison.boxes, 1), 100 * gain, 16, alpha=0.7)
+        for label in np.argsort(-abs(gain))[:NAMED_CLASSES]:
+            spot = max(comparison.boxes[label], 1), 100 * gain[label]
+            name = _literal(comparison.classes[label])
+            axes.annotate(name, spot, (4, 2), textcoords="offset points", size=7, color="0.35")
         axes.axhline(0, color="0.4", linewidth=1, linestyle="--")
         axes.set(title="Each class", ylabel="Change in AP, in points", xscale="log")
         axes.set_xlabel(f"Boxes in {comparison.frequencies_from}")
@@ -134,6 +141,9 @@ def _tidy(axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     for axis in (axes.xaxis, axes.yaxis):
         if axis.get_scale() == "log":
+            low, high = axis.get_view_interval()
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
             axis.set_major_formatter("{x:,.10g}")
+            axis.set_minor_formatter("")
     axes.grid(axis="y", alpha=0.25)
     axes.set_axisbelow(True)

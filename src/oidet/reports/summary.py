@@ -63,7 +63,7 @@ def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None
     if _many_thresholds(metrics):
         title += " (recall and F1 at IoU 0.5)"
     print_table(["Class", "AP", "Boxes", "Recall", "Best F1", "at score", "P", "R"], rows, title)
-    lines = []
+    lines = ["Recall is at any score. P and R are precision and recall at the best F1's score.", ""]
     if (bands := shown_bands(metrics)) and "lvis" not in metrics:  # which has them as APr to APf
         lines.append(f"By {metrics['frequencies_from']} frequency: {_pairs(bands)}")
     if len(protocols := shown_protocols(metrics)) > 1:
@@ -95,7 +95,7 @@ def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None
             f"Published by {published.get('by', 'MMDetection')} for the full run: {figure}"
         )
     out = console()
-    out.print("\n".join(["", *lines]), soft_wrap=True)
+    out.print("\n".join(lines), soft_wrap=True)
     out.print(headline(metrics), style="bold", soft_wrap=True)
 
 
