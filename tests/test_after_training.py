@@ -81,6 +81,9 @@ def test_retrain_needs_only_the_run(small, oidet_command, refusal):
     for key in ("model", "loss", "seed", "global_batch", "micro_batch", "augmentation"):
         assert old[key] == new[key]
 
+    printed = oidet_command("retrain", "first run", "loss=softmax", "run_dir=third")
+    assert "cls_score starts afresh" in " ".join(printed.split())
+
     assert "no setting recipe.epocs" in refusal("retrain", "first run", "recipe.epocs=1")
     assert "not the directory of a finished" in refusal("retrain", "absent")
     Path("second/config.yaml").write_text("model: [")
@@ -157,3 +160,18 @@ def test_norcal_is_chosen_on_training_photos_and_saved(
     oidet_command("predict", "run", photo, "--out=b.csv")
     assert Path("a.csv").read_text() == Path("b.csv").read_text()
     assert "needs the training data" in refusal("predict", "run", photo, "--out=c", "--norcal=auto")
+
+
+def test_classes_that_are_matched_by_name_keep_their_counts_and_norcal(
+    small, trained, oidet_command
+):
+    saved = checkpoint(trained)
+    about = saved["oidet"]
+    about["training_boxes"] = {f"other {k}": n for k, n in about["training_boxes"].items()}
+    about["classes"]["ids"] = [f"other {x}" for x in about["classes"]["ids"]]
+    torch.save(saved, "other.ckpt")
+    options = (f"dataset.root={small}", "trainer.accelerator=cpu", "workers=0", "run_dir=scored")
+    printed = oidet_command("eval", "checkpoint=other.ckpt", "model.norcal=auto", *options)
+    assert float(printed.partition("training photos (0: ")[2].partition(",")[0]) > 0
+    counts = [[x["training_boxes"] for x in metrics(run)["classes"]] for run in (trained, "scored")]
+    assert counts[0] == counts[1] and any(counts[0])

@@ -114,7 +114,7 @@ def test_the_cache_changes_nothing_and_spares_the_backbone(vit, small, monkeypat
     os.truncate(damaged, 100)
     calls.clear()
     train(small, "warm", *options)
-    assert len(calls) == 2  # the constructor's trial, and the damaged entry
+    assert len(calls) == 3  # the constructor's trial, the digest's, and the damaged entry
     assert_same_weights("none", "cold")
     assert_same_weights("none", "warm")
     key = "detector.network.backbone.body.network.layernorm.weight"
@@ -129,6 +129,25 @@ def test_the_cache_knows_other_weights_and_stops_at_its_limit(vit, caplog):
     assert not torch.equal(before, backbone(pixels)[0])
     assert len(list(Path("features").iterdir())) == 1
     assert "feature_cache_gb=1e-06" in caplog.text
+
+
+def test_the_cache_knows_other_code(vit, monkeypatch):
+    first, second = (VisionTransformer(vit[3:], frozen=True) for _ in range(2))
+    second.load_state_dict(first.state_dict())
+    first.cache = second.cache = FeatureCache(Path("features"), 1)
+    pixels, maps = torch.randn(1, 3, 32, 32), VisionTransformer.maps
+    before = first(pixels)[0]
+    monkeypatch.setattr(VisionTransformer, "maps", lambda *x: [2 * y for y in maps(*x)])
+    assert torch.equal(second(pixels)[0], 2 * before)
+
+
+def test_a_backbone_that_trains_loads_without_gradients(vit, small, oidet_command):
+    options = ("model.frozen=false", "model.backbone_weights=none", "trainer.max_steps=1")
+    printed = oidet_command("train", *settings(small, "run", *finetune(vit, *options)))
+    assert "starts from random weights, but has a learning rate of its own" in printed
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert len(oidet.load("run", "cpu").predict([np.zeros((64, 64, 3), np.uint8)])) == 1
 
 
 def test_the_backbone_learns_more_slowly_layer_by_layer(vit, small):

@@ -89,6 +89,18 @@ def test_it_trains_resumes_exactly_and_predicts_without_its_source(kind, tiny, s
     )
 
 
+def test_a_frozen_backbone_keeps_its_statistics_and_a_folder_counts_by_its_weights(small, refusal):
+    source = save_detector("rt_detr", "model", freeze_backbone_batch_norms=False)
+    options = (*SHORT, f"init_from={source}", "model.frozen=true", "trainer.max_steps=1")
+    train(small, "run", *options, "trainer.limit_val_batches=0")
+    before, after = (oidet.load(x, "cpu").network.backbone.state_dict() for x in (source, "run"))
+    assert any("running_mean" in key for key in before)
+    assert all(after[key].equal(before[key]) for key in before)
+    weights = load_file("model/model.safetensors")
+    save_file({k: 2 * x for k, x in weights.items()}, "model/model.safetensors", {"format": "pt"})
+    assert "init_from" in refusal("train", *settings(small, "run", *options))
+
+
 @pytest.mark.parametrize("kind", ["detr", "d_fine"])
 def test_fine_tuning_keeps_the_rows_of_shared_classes(kind, tiny, small):
     before = oidet.load(tiny(kind), "cpu")

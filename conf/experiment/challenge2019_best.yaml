@@ -7,7 +7,7 @@ defaults:
   - override /sampler: class_aware
   - override /loss: federated
 
-augmentation: [flip, {name: multi_scale, low: 0.8, high: 1}]
+augmentation: [{name: multi_scale, low: 0.8, high: 1}, flip]
 
 model:
   head: tsd

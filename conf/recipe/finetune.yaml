@@ -19,7 +19,7 @@ recipe:
   repeat_threshold: 0.1
   sampled_classes: 50
 
-# These two count once model.frozen=false.
+# For a backbone that trains: under model.frozen=false, or one that is not from timm: or hf:.
 backbone_lr_scale: 0.05
 layer_decay: 0.8
 

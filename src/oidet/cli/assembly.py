@@ -99,6 +99,11 @@ class Assembly:
             start_from(module.detector, Checkpoint.open(self.model.weights))
         elif self.model.backbone_weights.lower() != "none":
             module.detector.load_backbone(self.model.backbone_weights)
+        elif self.model.backbone and isinstance(module.parameter_groups, BackboneRates):
+            log.warning(
+                "The backbone starts from random weights, but has a learning rate of its own. "
+                "backbone_lr_scale=1 layer_decay=1 gives it the full rate."
+            )
         if module.average:
             module.average.load_state_dict(module.detector.state_dict())
 

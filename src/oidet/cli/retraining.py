@@ -24,7 +24,10 @@ from oidet.runs import RunDirectory
 log = logging.getLogger(__name__)
 
 GROUPS = ("recipe", "dataset", "model", "loss")
-INHERITED = ("dataset", "trainer", "max_unreadable", "validation_loss", "recipe.global_batch")
+INHERITED = (
+    *("dataset", "trainer", "max_unreadable", "validation_loss", "recipe.global_batch"),
+    "feature_cache_gb",
+)
 """Beside the settings that decided the run's weights."""
 NOT_INHERITED = (
     *("sampler", "init_from", "retrain_classifier", "model.backbone_weights", "model.weights"),

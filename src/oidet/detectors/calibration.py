@@ -39,7 +39,7 @@ def require_exponent(value: object) -> None:
 
 def images_by_class(split: Annotations, detector: Detector) -> list[int]:
     """The training images of each of the detector's classes."""
-    index = detector.classes.indices_in(split.classes)
+    index = detector.classes.paired_with(split.classes)
     if lacking := [name for name, i in zip(detector.classes.names, index, strict=True) if i < 0]:
         raise InputError(
             "NorCal needs the data that the model was trained on, but this training split lacks "
@@ -91,7 +91,7 @@ class TrainingSample:
     ) -> float:
         """The one with the highest mAP, and the lowest of equals. Several processes each detect in
         their `share` of the photos, and `gather` gives each the results of all."""
-        to_split = detector.classes.indices_in(self.truth.classes)
+        to_split = detector.classes.paired_with(self.truth.classes)
         modes = {layer: layer.training for layer in detector.modules()}
         before, images = detector.norcal, range(len(self.truth))[share]
         detector.eval()

@@ -54,7 +54,8 @@ def evaluate(
             "its photos. dataset.val_list=RUN_DIR/split/held_out.txt gives the run's own."
         )
     known = _known_classes(checkpoint, detector.classes, data)
-    module.frequencies = checkpoint.frequencies
+    if counted := checkpoint.frequencies:
+        module.frequencies = counted.under_ids_of(detector.classes, data.truth.classes)
     trainer = job.hardware.trainer(
         [LastValidation(), *job.callbacks, ProgressLines(), Preemption()],
         logger=list(job.loggers) or False,

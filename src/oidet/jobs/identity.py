@@ -58,10 +58,10 @@ def identity(config: Config, *, by_content: bool = True) -> Config:
     if by_content and (start := kept.get("init_from")):
         from oidet.detectors.io.checkpoint import Checkpoint, is_name  # torch, as only this needs
 
-        if is_name(str(start)):
+        if Path(str(start).removeprefix("hf:")).expanduser().exists():
+            kept["init_from"] = f"weights {Checkpoint.open(str(start)).digest()}"
+        elif is_name(str(start)):
             kept["init_from"] = f"weights of {start}"
-        elif (path := Path(str(start)).expanduser()).exists():
-            kept["init_from"] = f"weights {Checkpoint.read(path).digest()}"
     return kept
 
 

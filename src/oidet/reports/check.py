@@ -201,9 +201,8 @@ def _resolution(pipeline: Pipeline) -> str:
     short, long = pipeline.input_size.short_side, pipeline.input_size.long_side
     scaled = f"scaled to fit in {short} × {long}" if long else f"stretched to {short} × {short}"
     sample = f" These are the boxes of {MEASURED:,} random photos."
-    return f"Under this recipe and these settings, photos are {scaled} pixels." + sample * int(
-        pipeline.split.has_box.sum() > MEASURED
-    )
+    sample *= int(pipeline.split.has_box.sum() > MEASURED)
+    return f"Under the recipe that was checked, photos are {scaled} pixels.{sample}"
 
 
 def _galleries(

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from oidet.annotations import Annotations
+from oidet.classes import Classes
 from oidet.scoring.result import Result
 
 BANDS = ("rare", "common", "frequent")
@@ -36,6 +37,12 @@ class Frequencies:
     def as_stated_in(self, split: Annotations) -> "Frequencies":
         pairs = zip(split.classes.ids, split.classes.frequencies, strict=False)
         return replace(self, stated={class_id: band for class_id, band in pairs if band})
+
+    def under_ids_of(self, own: Classes, other: Classes) -> "Frequencies":
+        """The counts of a model's `own` classes, for a dataset that may give them other ids."""
+        pairs = zip(own.ids, own.paired_with(other).tolist(), strict=True)
+        boxes = {other.ids[i]: self.boxes.get(class_id, 0) for class_id, i in pairs if i >= 0}
+        return replace(self, boxes=boxes)
 
     @classmethod
     def recorded(cls, metrics: dict[str, Any]) -> "Frequencies":

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class FeatureCache:
     def maps(
         self, backbone: str, pixels: Tensor, compute: Callable[[Tensor], list[Tensor]]
     ) -> list[Tensor]:
-        """What `compute` gives for one picture. `backbone` is the `digest_of` its network."""
+        """What `compute` gives for one picture. `backbone` is a digest of what computes it."""
         precision = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
         key = hashlib.sha256(f"{backbone} {precision} {list(pixels.shape)}".encode())
         key.update(pixels.permute(0, 2, 3, 1).contiguous().numpy().data)
@@ -66,8 +66,8 @@ class FeatureCache:
         )
 
 
-def digest_of(network: nn.Module, description: object) -> str:
+def digest_of(tensors: list[Tensor], description: object) -> str:
     digest = hashlib.sha256(f"{description} {torch.__version__}".encode())
-    for tensor in network.state_dict().values():
+    for tensor in tensors:
         digest.update(tensor.contiguous().numpy().data)
     return digest.hexdigest()

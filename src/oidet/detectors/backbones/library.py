@@ -37,12 +37,13 @@ class LibraryBackbone(Backbone):
     def pretrained(self) -> dict[str, Tensor]:
         """The network's published weights."""
 
+    @torch.enable_grad()
     def adopt(self, network: nn.Module) -> None:
         """Take the network, try it, and freeze the weights that its maps do not depend on, such as
         a mask token. DDP would wait for their gradients."""
         self.network = network.requires_grad_(not self.frozen).eval()
         try:
-            maps = self.maps(torch.zeros(1, 3, 96, 128))
+            maps = self.maps(_trial_picture())
         except Exception as error:  # each architecture has errors of its own
             raise InputError(
                 f"model.backbone={self.name}:{self.source} gives no feature maps for a picture: "
@@ -74,7 +75,10 @@ class LibraryBackbone(Backbone):
 
         if self.cache is None:
             return compute(pixels)
-        self.digest = self.digest or digest_of(self.network, describe(self))
+        if self.digest is None:
+            with torch.autocast("cpu", enabled=False):  # a trial tells of changes to the code
+                tensors = [*self.network.state_dict().values(), *self.maps(_trial_picture())]
+            self.digest = digest_of(tensors, describe(self))
         return self.cache.maps(self.digest, pixels, compute)
 
 
@@ -102,6 +106,10 @@ def tapped_layers(depth: int) -> list[int]:
     """A transformer's last layer knows best what a thing is, and an earlier one where it is.
     Layers count from 0."""
     return sorted({max(0, 2 * depth // 3 - 1), depth - 1})
+
+
+def _trial_picture() -> Tensor:
+    return torch.arange(3 * 96 * 128.0).sin().view(1, 3, 96, 128)
 
 
 def _forget_digest(backbone: LibraryBackbone, _: object) -> None:

@@ -115,6 +115,7 @@ class Checkpoint:
             digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()[:16]
 
+    @torch.inference_mode(False)  # a backbone's constructor may try a backward pass
     def detector(self, *, trust_code: bool = False, **changes: Any) -> Detector:
         """With the test-time settings in `changes` that are not None."""
         parts.require_trust(self.about["network"], self.path, trust_code)
@@ -201,7 +202,7 @@ def save(detector: Detector, path: Path) -> None:
 
 
 def save_light(checkpoint: Checkpoint, path: Path, score_threshold: float | None = None) -> None:
-    """For sharing: the weights that predict, without the optimiser's state or the run's paths."""
+    """For sharing: the weights that predict, without the optimiser's state or the data's paths."""
     about = {k: v for k, v in checkpoint.about.items() if k not in ("identity", "dataset")}
     if score_threshold is not None:
         require_number("--score-threshold", score_threshold, 0, 1)
@@ -224,20 +225,27 @@ def start_from(detector: Detector, checkpoint: Checkpoint) -> None:
     theirs = torch.from_numpy(detector.classes.indices_in(source, by_name=True)).long()
     ours = (theirs >= 0).nonzero()[:, 0]
     source_rows = detector.network.class_rows(len(source))
+    afresh = set()
     for layer, rows in detector.network.class_rows(len(theirs)).items():
         background = torch.arange(len(theirs) - len(rows), 0)
         for key in (f"network.{layer}.weight", f"network.{layer}.bias"):
-            if key in weights and weights[key].shape == (
-                source_rows[layer].numel(),
-                *own[key].shape[1:],
-            ):
+            if key not in weights or weights[key].shape[1:] != own[key].shape[1:]:
+                continue
+            if len(weights[key]) != source_rows[layer].numel():  # as under another loss
+                weights[key] = own[key]
+                afresh.add(layer)
+            else:
                 taken = weights[key][source_rows[layer][torch.cat([theirs[ours], background])]]
                 weights[key] = own[key].clone()
                 weights[key][rows[torch.cat([ours, background])]] = taken
     if wrong := misfits(own, weights):
-        hint = " It needs recipe=published." * (checkpoint.path.stem in RELEASES)
-        raise InputError(f"{checkpoint.path} does not fit this model: {wrong}.{hint}")
+        hint = "It needs the recipe, backbone and head that it was trained with."
+        if checkpoint.path.stem in RELEASES:
+            hint = "It needs recipe=published, with that recipe's backbone and head."
+        raise InputError(f"{checkpoint.path} does not fit this model: {wrong}. {hint}")
     detector.load_state_dict(weights)
+    if afresh:
+        log.warning("This loss has other outputs, so %s starts afresh.", some(sorted(afresh)))
     shared = some(detector.classes.names[i] for i in ours) or "none"
     log.info(
         "Starting from %s, with its head for %d shared classes: %s.",

@@ -83,7 +83,7 @@ class Transformers(Network):
         self.normalise = Normalise(own.mean, own.std)
         model: Any = own.build(classes)
         model.loss_function = partial(_loss, model.loss_function, int(self.masked))
-        self.model = model
+        self.model, self.frozen = model, frozen
         self.backbone.requires_grad_(not frozen)
         self.max_detections = 100 if kind == "deformable_detr" else model.config.num_queries
         for layer in self._class_layers().values():
@@ -101,6 +101,8 @@ class Transformers(Network):
         }
 
     def losses(self, images: Images, targets: Targets) -> dict[str, Tensor]:
+        if self.frozen:
+            self.backbone.eval()  # or its BatchNorm would go on learning
         inputs, extents = self._inputs(images)
         labels = [
             {
