@@ -11,7 +11,7 @@ from oidet.ragged import Ragged, offsets_of, run_starts
 from oidet.scoring.coco import RECALLS
 from oidet.scoring.matching import Matches
 from oidet.scoring.result import ranking, rows_by_class
-from oidet.threads import prefetched
+from oidet.threads import keep_freed_memory, prefetched
 
 BLOCK = 128
 """Resamples that are worked out together."""
@@ -48,6 +48,7 @@ def resampled_aps(
 
     Runs on the same images get the same resamples from the same seed, which pairs them.
     """
+    keep_freed_memory()
     rng = np.random.default_rng(seed)
     blocks = (min(BLOCK, resamples - start) for start in range(0, resamples, BLOCK))
     counts = (resample_counts(evidence.images, size, rng) for size in blocks)

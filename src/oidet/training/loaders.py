@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-import numpy as np
 from torch.utils.data import DataLoader, Dataset
+
+from oidet.threads import keep_freed_memory
 
 STOP_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")]
 """Windows has the first two only."""
@@ -57,9 +58,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _start_worker(_worker: int) -> None:
-    # Freeing one large block makes glibc keep freed memory up to that size (see mallopt(3)).
-    # Otherwise every photo's arrays go back to the kernel, and the next photo faults them in again.
-    np.empty(30 << 20, np.uint8)
+    keep_freed_memory()
     _outlive_signals()
 
 
