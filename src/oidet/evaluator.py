@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from oidet.annotations import Annotations, Detections
 from oidet.data.truth import Truth, TruthSource, open_truth
@@ -102,6 +103,7 @@ def read_inputs(
         reading = pool.submit(read_prediction_table, predictions)
         source = opener()
     table = reading.result()
+    pa.default_memory_pool().release_unused()  # NumPy cannot reuse what Arrow has freed
     is_lvis = bool(source.annotations.classes.frequencies)
     if protocol is None and is_lvis:
         rules = choose_protocol("lvis", iou, expand)

@@ -19,6 +19,14 @@ class Text(NamedTuple):
     def first_row(self, code: int) -> int:
         return int(np.argmax(self.codes == code))
 
+    def looked_up(self, table: np.ndarray) -> np.ndarray:
+        """`table[codes]`, in pieces, since NumPy first copies its indices to 64 bits."""
+        found = np.empty(len(self.codes), table.dtype)
+        for start in range(0, len(found), 1 << 16):
+            rows = slice(start, start + (1 << 16))
+            found[rows] = table.take(self.codes[rows])
+        return found
+
     def rows(self) -> list[str]:
         return [self.values[code] for code in self.codes]
 

@@ -90,7 +90,7 @@ def class_indices(table: Table, classes: Classes, *, strict: bool = True) -> np.
                 index[code] = classes.find(value)
         except InputError as error:
             raise table.refusal(text.first_row(code), str(error)) from None
-    return index.take(text.codes)
+    return text.looked_up(index)
 
 
 def require_fractions(table: Table) -> None:

@@ -73,7 +73,7 @@ def detections_in(table: Table, truth: Annotations, *, all_classes_known: bool) 
     if scaled:
         table.numbers["corners"] = corners.T
         pixels.to_fractions(table, _sizes(table, truth, index), _SIZE_REMEDY)
-    image = index.take(table.text[IMAGE.name].codes)
+    image = table.text[IMAGE.name].looked_up(index)
     detections = Detections(image, label, table.numbers[SCORE.name], corners)
     if not len(image):
         log.warning("%s has no predictions.", table.name)
@@ -121,7 +121,7 @@ def _image_indices(table: Table, truth: Annotations) -> np.ndarray:
                 f"{table.name} has no image in common with the boxes: it has ids such as "
                 f"{text.values[0]}, and they have {truth.image_id(0)}. Is it the same split?"
             )
-        rows = np.count_nonzero((index < 0).take(text.codes))
+        rows = np.count_nonzero(text.looked_up(index < 0))
         ignored = f"{rows:,} predictions for {len(unknown):,} unknown images"
         log.warning("Ignored %s: %s.", ignored, some((text.values[i] for i in unknown), 3))
     return index

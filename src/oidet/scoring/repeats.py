@@ -24,7 +24,7 @@ def repeated_rows(image: np.ndarray, *more: np.ndarray) -> np.ndarray:
         sums = ordered[block].astype(np.float64)
         for column, weight in zip(more, (2**0.5, 3**0.5, 5**0.5), strict=False):
             sums += column[rows] * weight
-        rising = np.sort(sums)
+        rising = np.sort(sums[_crowded(sums)])
         if not len(shared := rising[1:][rising[1:] == rising[:-1]]):
             return np.zeros(0, int)
         suspects = np.r_[rows][np.isin(sums, shared)]
@@ -35,3 +35,16 @@ def repeated_rows(image: np.ndarray, *more: np.ndarray) -> np.ndarray:
 
     blocks = map(slice, starts, [*starts[1:], len(image)])
     return np.sort(np.concatenate([np.zeros(0, int), *prefetched(within, blocks)]))
+
+
+def _crowded(values: np.ndarray) -> np.ndarray:
+    """Which values share their slot in a hash table. Equal ones do, and about a fifth of the
+    others, so that little is left to sort."""
+    bits, place = len(values).bit_length() + 2, np.arange(len(values), dtype=np.int32)
+    slot = (values.view(np.uint64) * 0x9E3779B97F4A7C15 >> 64 - bits).view(np.int64)
+    table = np.empty(1 << bits, np.int32)
+    table[slot] = place
+    holder = table.take(slot)
+    crowded = holder != place
+    crowded[holder[crowded]] = True
+    return crowded
