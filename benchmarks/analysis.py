@@ -1,4 +1,4 @@
-"""The report, and a comparison with 1,000 resamples, at the size of v6 validation."""
+"""A comparison with 1,000 resamples, or the report, beside scoring at the size of v6 validation."""
 
 import sys
 import tempfile
@@ -39,6 +39,7 @@ def write_runs(data: Path, folders: list[Path]) -> None:
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder like workload.py's; default: make one")
+    parser.add_argument("--report", action="store_true", help="time the report instead")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--write-runs", type=Path, nargs=2, help=SUPPRESS)
@@ -50,25 +51,24 @@ def main() -> None:
         data, runs = args.data or scratch, [scratch / "one", scratch / "two"]
         if not args.data:
             measure([sys.executable, Path(__file__).with_name("workload.py"), data])
-        measure([sys.executable, __file__, "--data", data, "--write-runs", *runs])
-        commands = {
-            "oidet score": oidet_score(data, "--protocol=mmdet"),
-            "... with --report": oidet_score(
-                data, "--protocol=mmdet", f"--report={scratch}/a.html"
-            ),
-            "oidet compare": [*OIDET, "compare", *runs, f"--out={scratch}/a.png"],
-        }
+        commands = {"oidet score": oidet_score(data, "--protocol=mmdet")}
+        if args.report:
+            commands["... with --report"] = [*commands["oidet score"], f"--report={scratch}/a.html"]
+        else:
+            measure([sys.executable, __file__, "--data", data, "--write-runs", *runs])
+            commands["oidet compare"] = [*OIDET, "compare", *runs, f"--out={scratch}/a.png"]
         timed = in_turns(commands, args.repeats)
     rows = [
         [
             name,
             with_range(own.seconds),
+            with_range(own.cpu_seconds),
             f"{max(own.gigabytes):.2f}",
             ratios(own.seconds, timed["oidet score"].seconds),
         ]
         for name, own in timed.items()
     ]
-    header = ["", "Seconds", "Peak GB", "Of scoring alone"]
+    header = ["", "Seconds", "CPU seconds", "Peak GB", "Of scoring alone"]
     print_table(header, rows, f"Median and range of {args.repeats} runs")
     save(args.json, {name: own.figures() for name, own in timed.items()})
 

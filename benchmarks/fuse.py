@@ -44,8 +44,11 @@ def main() -> None:
             files = (folder / f"{model}.csv" for model in ("predictions", "second"))
             commands[f"{200 * images:,}"] = [*OIDET, "fuse", *files, "--out", folder / "fused.csv"]
         runs = in_turns(commands, args.repeats)
-    rows = [[n, with_range(own.seconds), with_range(own.gigabytes, 2)] for n, own in runs.items()]
-    header = ["Predictions", "Seconds", "Peak GB"]
+    rows = [
+        [name, with_range(own.seconds), with_range(own.cpu_seconds), with_range(own.gigabytes, 2)]
+        for name, own in runs.items()
+    ]
+    header = ["Predictions", "Seconds", "CPU seconds", "Peak GB"]
     print_table(header, rows, f"Median and range of {args.repeats} runs")
     save(args.json, {name: own.figures() for name, own in runs.items()})
 

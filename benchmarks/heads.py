@@ -1,6 +1,6 @@
 """The memory and time of TSD's head beside the standard one, at the published run's size.
 
-That is 2 photos of 1024 × 800, 512 regions in each, and 500 classes. Each figure is one pass
+That is 2 photos of 1024 × 800, 512 regions in each, and 500 classes. Each figure is of one pass
 forward and back, in a process of its own. Memory is the peak, less what was held before the inputs
 and weights were made.
 """
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from measuring import save
+from measuring import ratios, save, with_range
 from torch import Tensor
 
 from oidet.detectors.heads.base import Regions, Wanted
@@ -86,16 +86,22 @@ def cost(scope: str, head: str, device: str) -> dict[str, float]:
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     args, figures, rows = parser.parse_args(), {}, []
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         for scope, title in SCOPES.items():
-            both = {x: pool.apply(cost, (scope, x, args.device)) for x in ("standard", "tsd")}
-            memory, seconds = ([x[key] for x in both.values()] for key in both["tsd"])
-            rows.append([title, *(f"{x:.2f}" for x in (*memory, memory[1] / memory[0], *seconds))])
+            both: dict[str, list[dict[str, float]]] = {"standard": [], "tsd": []}
+            for head in [*both] * args.repeats:
+                both[head].append(pool.apply(cost, (scope, head, args.device)))
+            memory, seconds = (
+                [[run[key] for run in runs] for runs in both.values()] for key in both["tsd"][0]
+            )
+            cells = [with_range(values, 2) for values in (*memory, *seconds)]
+            rows.append([title, *cells[:2], ratios(memory[1], memory[0], 2), *cells[2:]])
             figures[scope] = both
     header = ["", "Standard, GB", "TSD, GB", "Ratio", "Standard, CPU s", "TSD, CPU s"]
-    print_table(header, rows, f"Faster R-CNN's heads on {args.device}")
+    print_table(header, rows, f"On {args.device}. Median and range of {args.repeats} runs")
     save(args.json, figures)
 
 

@@ -44,12 +44,13 @@ def main() -> None:
         [
             name,
             with_range(own.seconds),
+            with_range(own.cpu_seconds),
             f"{max(own.gigabytes):.2f}",
             ratios(runs["hotcoco"].seconds, own.seconds, 2) * (name != "hotcoco"),
         ]
         for name, own in runs.items()
     ]
-    header = ["", "Seconds", "Peak GB", "Speed against hotcoco"]
+    header = ["", "Seconds", "CPU seconds", "Peak GB", "Speed against hotcoco"]
     print_table(header, rows, f"Median and range of {args.repeats} runs")
     gap = max(abs(value - peers[key]) for key, value in figures.items() if value is not None)
     print(f"AP {100 * figures['AP']:.2f}. The two differ by at most {gap:.1g} in the nine figures.")

@@ -1,6 +1,7 @@
 """Indexing a training split of Open Images' size, beside pyarrow reading the same files."""
 
 import json
+import shutil
 import sys
 import tempfile
 import time
@@ -8,7 +9,7 @@ from argparse import SUPPRESS, ArgumentParser
 from pathlib import Path
 
 import numpy as np
-from measuring import OIDET, PYARROW_READS, measure, save
+from measuring import OIDET, PYARROW_READS, measure, save, with_range
 
 from oidet.data.dataset import Dataset
 from oidet.data.layouts.open_images import google_files
@@ -66,9 +67,29 @@ def use(scratch: Path) -> dict[str, float]:
     }
 
 
+def one_round(scratch: Path, tables: list[Path]) -> dict[str, float]:
+    for cache in ("cache", "other"):
+        shutil.rmtree(scratch / cache, ignore_errors=True)
+    peer = measure([*PYARROW_READS, *tables])
+    parse = measure([sys.executable, __file__, "--child", "parse", scratch])
+    settings = [f"dataset.root={scratch / 'root'}", f"dataset.cache={scratch / 'other'}"]
+    check = measure([*OIDET, "check", "dataset=oi_v6", "photos=false", f"out={scratch}", *settings])
+    return {
+        "pyarrow reads the files, s": peer.seconds,
+        "First parse, s": parse.seconds,
+        "... as a multiple of pyarrow's": parse.seconds / peer.seconds,
+        "... peak GB": parse.gigabytes,
+        "`oidet check` with its own first parse, s": check.seconds,
+        "... its peak GB": check.gigabytes,
+        "Store, MB": sum(f.stat().st_size for f in (scratch / "cache").rglob("*.npy")) / 1e6,
+        **json.loads(measure([sys.executable, __file__, "--child", "use", scratch]).output),
+    }
+
+
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder like workload.py's; default: make one")
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--child", nargs=2, help=SUPPRESS)
     args = parser.parse_args()
@@ -90,23 +111,10 @@ def main() -> None:
             files, ("boxes.csv", "labels.csv", "classes.csv", "hierarchy.json"), strict=True
         ):
             link.symlink_to(data / file)
-        peer = min(measure([*PYARROW_READS, files.boxes, files.labels]) for _ in range(3))
-        parse = measure([sys.executable, __file__, "--child", "parse", scratch])
-        settings = [f"dataset.root={scratch / 'root'}", f"dataset.cache={scratch / 'other'}"]
-        check = measure(
-            [*OIDET, "check", "dataset=oi_v6", "photos=false", f"out={scratch}", *settings]
-        )
-        figures = {
-            "pyarrow reads the files, s": peer.seconds,
-            "First parse, s": parse.seconds,
-            "... as a multiple of pyarrow's": parse.seconds / peer.seconds,
-            "... peak GB": parse.gigabytes,
-            "`oidet check` with its own first parse, s": check.seconds,
-            "... its peak GB": check.gigabytes,
-            "Store, MB": sum(f.stat().st_size for f in (scratch / "cache").rglob("*.npy")) / 1e6,
-            **json.loads(measure([sys.executable, __file__, "--child", "use", scratch]).output),
-        }
-    print_table(["", ""], [[name, f"{value:.3g}"] for name, value in figures.items()])
+        rounds = [one_round(scratch, [files.boxes, files.labels]) for _ in range(args.repeats)]
+    figures = {name: [own[name] for own in rounds] for name in rounds[0]}
+    rows = [[name, with_range(own, 3 if max(own) < 1 else 1)] for name, own in figures.items()]
+    print_table(["", ""], rows, f"Median and range of {args.repeats} runs")
     save(args.json, figures)
 
 
