@@ -16,7 +16,9 @@ defaults:
 
 seed: 0
 global_batch: ${recipe.global_batch} # images for each optimiser step, over all devices
-micro_batch: null # images for each forward pass; by default the recipe's
+micro_batch: null # images whose losses are normalised together; by default the recipe's
+micro_batches_per_pass: auto # at most so many share a forward pass; auto is 4 on a large GPU, else 1
+compile: false # torch.compile for the dense parts of the training step
 group_of: keep # keep, ignore or drop
 ema: null # a decay such as 0.999 scores and keeps a running average of the weights
 retrain_classifier: 0 # the last share of the steps, in which only the classifier trains

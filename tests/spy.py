@@ -58,4 +58,6 @@ def watched_save(content, path):
 if __name__ == "__main__":
     DetectionModule.training_step, torch.save = watched_step, watched_save
     DetectionModule.validation_step = watched_validation
+    if "SPY_AS_ON_A_GPU" in os.environ:
+        torch.Tensor.is_cpu = False
     main()

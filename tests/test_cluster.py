@@ -213,6 +213,18 @@ def test_a_non_finite_loss_on_one_rank_stops_all(small):
     assert checkpoint("run")["global_step"] == 2
 
 
+@pytest.mark.parametrize(("fault", "code"), [("SIGTERM@1", 143), ("NAN@1", 1)])
+def test_ranks_that_seldom_read_their_losses_stop_at_the_next_row_of_the_log(fault, code, small):
+    options = (*RUN, "trainer.devices=2", "trainer.log_every_n_steps=4", "checkpoint_minutes=0")
+    command = [*SPY, "train", *settings(small, "run", *options)]
+    output = finish(start(command, SPY_FAULT=fault, SPY_AS_ON_A_GPU=1), code)
+    assert "Traceback" not in output
+    if code == 1:
+        assert output.count("not finite at step 2") == 1 and not list(Path("run").rglob("*.ckpt"))
+    else:
+        assert checkpoint("run")["global_step"] == 4
+
+
 def wandb_records(folder):
     from wandb.proto.wandb_internal_pb2 import Record
 

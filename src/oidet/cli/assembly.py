@@ -68,6 +68,7 @@ class Assembly:
             ema=settings["ema"],
             retrain_classifier=settings["retrain_classifier"],
             norcal=settings["model.norcal"],
+            compile=settings.flag("compile"),
         )
 
     def build(self) -> tuple[DetectionModule, DetectionData]:
@@ -201,6 +202,7 @@ def _listed(step: Any) -> Any:
 _DATA_SETTINGS = (
     "global_batch",
     "micro_batch",
+    "micro_batches_per_pass",
     "seed",
     "group_of",
     "max_unreadable",

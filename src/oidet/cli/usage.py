@@ -57,7 +57,10 @@ USAGE = {
             "method": "a sampler with a loss or other settings, under one name for sweeps.",
             "init_from": "weights to start from: a checkpoint, hf:NAME or a published experiment",
             "global_batch": "photos in each optimiser step, over all devices",
-            "micro_batch": "photos in each forward pass; lower it if memory runs out",
+            "micro_batch": "photos whose losses count together; lower it if memory runs out",
+            "micro_batches_per_pass": "how many may share a forward pass; default: 4 on a large "
+            "GPU, and otherwise 1",
+            "compile": "true runs torch.compile on the dense parts of the training step",
             "recipe.lr": "the learning rate",
             "recipe.epochs": "the schedule's length, in passes over the data",
             "recipe.min_steps": "the schedule's least length, in steps",

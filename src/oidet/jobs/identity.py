@@ -17,7 +17,7 @@ CIRCUMSTANCES = (
     *("run_dir", "workers", "sweep", "hydra", "logger", "objects.logger", "trust_code"),
     *("checkpoint_minutes", "resume_lr_scale", "max_unreadable", "dataset.cache", "dataset.shards"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.log_every_n_steps"),
-    "feature_cache_gb",
+    *("feature_cache_gb", "compile"),
 )
 """Settings that change nothing about a run, and so are no part of its identity."""
 ADJUSTABLE = (
@@ -25,7 +25,7 @@ ADJUSTABLE = (
     *("recipe.micro_batch", "dataset.name", "dataset.root", "dataset.classes"),
     *("dataset.train_split", "dataset.val_split", "dataset.train_photos", "dataset.val_photos"),
     *("dataset.exact_names", "dataset.hierarchy"),
-    *("dataset.val_fraction", "dataset.split_seed", "dataset.val_list"),
+    *("dataset.val_fraction", "dataset.split_seed", "dataset.val_list", "micro_batches_per_pass"),
 )
 """Settings that lead to another default folder, but may change in a `run_dir` that is named.
 They say how far a run goes and how it is scored, or where the data is, whose content counts."""
@@ -36,6 +36,7 @@ NEWER: Config = {
     "retrain_classifier": 0,
     "backbone_lr_scale": 1,
     "layer_decay": 1,
+    "micro_batches_per_pass": "auto",
     "optimizer": None,
     "parameter_groups": None,
     "schedule": None,

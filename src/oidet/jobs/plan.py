@@ -63,7 +63,7 @@ def make_plan(job: Job, training: Training, devices: int) -> Plan:
     validation_batches = -(-left // apart) * -(-images // (batching.micro_batch * devices))
 
     log.info("Rehearsing a few steps, a save, a validation and a resume on %s.", job.hardware)
-    measured = rehearse(job, training)
+    measured = rehearse(job, training, devices)
     seconds = left * accumulation * measured.micro_batch_seconds
     seconds += validation_batches * measured.validation_batch_seconds
     speed = batching.micro_batch / measured.micro_batch_seconds

@@ -46,21 +46,25 @@ class _Stopwatch(pl.Callback):
     on_validation_batch_start = on_train_batch_start
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_initialized():  # a step does not wait for its own work
+            torch.cuda.synchronize()
         self.steps.append(time.perf_counter() - self.began)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         self.batches.append(time.perf_counter() - self.began)
 
 
-def rehearse(job: Job, training: Training) -> Measured:
-    """Train, save, validate and report; then resume for one more step. Each step is one
-    micro-batch on one device. The job's own folder and loggers are left alone."""
+def rehearse(job: Job, training: Training, devices: int) -> Measured:
+    """Train, save, validate and report; then resume for one more step. Each step is one pass, as
+    one of the run's `devices` would make it. The job's own folder and loggers are left alone."""
     data, watch = training.data, _Stopwatch()
     on_gpu = job.hardware.arguments["accelerator"] in ("cuda", "gpu")
     steps, size = STEPS * (10 if on_gpu else 1), data.batching.micro_batch
     if training.module.calibrating.wanted == AUTO:  # the choice would count as a step's time
         training.module.calibrating.wanted = None
-    data.batching = Batching(size, size)
+    device = torch.device("cuda" if on_gpu else "cpu")
+    shared = data.in_one_pass(training.module.detector, devices, device)
+    data.batching = Batching(shared * size, size)
     data.limit_val_batches = VALIDATION_BATCHES * (10 if on_gpu else 1)
     # A callback that saves may have been pointed at the real run directory.
     harmless = [x for x in job.callbacks if not isinstance(x, pl.callbacks.Checkpoint)]
@@ -79,8 +83,8 @@ def rehearse(job: Job, training: Training) -> Measured:
         finally:
             log.setLevel(level)
         checkpoint = run.last.stat().st_size
-    device = torch.cuda.max_memory_reserved() if on_gpu else None
-    return Measured(median(watch.steps), median(watch.batches), checkpoint, device, _peak_memory())
+    memory = torch.cuda.max_memory_reserved() if on_gpu else None, _peak_memory()
+    return Measured(median(watch.steps) / shared, median(watch.batches), checkpoint, *memory)
 
 
 def unusable_photos(pipeline: Pipeline, images: np.ndarray) -> tuple[list[str], dict[str, str]]:

@@ -78,7 +78,10 @@ def explained(error: BaseException) -> str | None:
             "Ask for more, or lower `workers`. The same command resumes."
         )
     if isinstance(error, torch.OutOfMemoryError):
-        return "The device is out of memory. Free it of other work, or lower micro_batch."
+        return (
+            "The device is out of memory. Free it of other work, or lower micro_batch. In "
+            "training, try micro_batches_per_pass=1 first."
+        )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return (
             f"{error.filename or 'A file of the run'} cannot be written: {error.strerror}. Make "

@@ -22,11 +22,12 @@ from oidet.jobs.results import LastValidation, conclude, print_result
 from oidet.jobs.resuming import newest_checkpoint, rate_changes
 from oidet.parts import describe, label, targets_in
 from oidet.training.callbacks.checkpoints import Checkpoints
-from oidet.training.callbacks.guards import Diverged, SkippedData
+from oidet.training.callbacks.guards import SkippedData
 from oidet.training.callbacks.preemption import Preemption
 from oidet.training.callbacks.progress import ProgressLines
 from oidet.training.data import DetectionData
 from oidet.training.flags import refuse_wrong_flags
+from oidet.training.ledger import Diverged
 from oidet.training.loggers.history import History
 from oidet.training.module import DetectionModule
 

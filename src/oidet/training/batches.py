@@ -1,4 +1,4 @@
-"""Datasets whose items are whole micro-batches."""
+"""Datasets whose items are whole micro-batches, or several that share a pass."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ from torch.utils.data import Dataset
 from oidet.annotations import Annotations
 from oidet.data.photo_source import PhotoSource
 from oidet.detectors.inputs import Images, InputSize, Targets, stack_images
+from oidet.detectors.ops.sharing import Sharing
 from oidet.formats.photos import reason
+from oidet.training.passes import merged
 from oidet.training.seeding import seed_for, seed_globals
 from oidet.training.targets import Objects, objects_of, stack_targets
 from oidet.training.transforms.base import Transform, resizes
@@ -25,6 +27,8 @@ class TrainingBatch(NamedTuple):
     unreadable: dict[str, str]
     cropped_away: int
     """Boxes that augmentation left without area."""
+    sharing: Sharing | None = None
+    """Set if this is several micro-batches, which share a pass."""
 
 
 class ValidationBatch(NamedTuple):
@@ -107,12 +111,28 @@ class TrainingBatches(Dataset[TrainingBatch]):
     seed: int
     rank: int = 0
     devices: int = 1
+    per_pass: int = 1
+    """So many neighbours in the order, which have like shapes, become one item."""
 
     def __len__(self) -> int:
-        return self.order.shape[0] * self.order.shape[1] // self.devices
+        return self.order.shape[0] * self.order.shape[1] // (self.devices * self.per_pass)
 
     def __getitem__(self, index: int) -> TrainingBatch:
-        step, micro = divmod(index * self.devices + self.rank, self.order.shape[1])
+        first = (index * self.devices + self.rank) * self.per_pass
+        batches = [self._micro_batch(first + offset) for offset in range(self.per_pass)]
+        if self.per_pass == 1:
+            return batches[0]
+        read = [batch for batch in batches if batch.ids] or batches[:1]
+        images, targets, sharing = merged(
+            [x.images for x in read], [x.targets for x in read], [x.seed for x in read]
+        )
+        ids = [image for batch in read for image in batch.ids]
+        unreadable = {file: why for batch in batches for file, why in batch.unreadable.items()}
+        cropped_away = sum(batch.cropped_away for batch in batches)
+        return TrainingBatch(images, targets, ids, read[0].seed, unreadable, cropped_away, sharing)
+
+    def _micro_batch(self, place: int) -> TrainingBatch:
+        step, micro = divmod(place, self.order.shape[1])
         seed_globals(seed_for(self.seed, self.first_step + step, micro, 2))
         rng = np.random.default_rng([self.seed, self.first_step + step, micro, 1])
         return self.pipeline.batch(*self.pipeline.load(self.order[step, micro].tolist()), rng)

@@ -5,10 +5,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pytorch_lightning as pl
+import torch
 
 from oidet.annotations import Annotations
 from oidet.classes import Classes
@@ -23,6 +24,7 @@ from oidet.sampling.order import Batching, epoch_order
 from oidet.scoring.protocols import PROTOCOLS
 from oidet.training.batches import Pipeline, TrainingBatches, ValidationBatches
 from oidet.training.loaders import Loader
+from oidet.training.passes import micro_batches_per_pass, require_shareable
 from oidet.training.seeding import seed_for, seed_globals
 from oidet.training.transforms.base import TRANSFORMS, Transform
 
@@ -33,8 +35,8 @@ class DetectionData(pl.LightningDataModule):
     """A Lightning data module with a dataset's training and validation splits.
 
     `global_batch` is the number of images in one optimiser step over all devices, and `micro_batch`
-    the number in one forward pass. Each batch that Lightning sees is a list of this device's
-    micro-batches for one step, so the Trainer counts steps on any number of devices.
+    the number whose losses are normalised together. Each batch that Lightning sees is a list of
+    this device's passes for one step, so the Trainer counts steps on any number of devices.
 
     `limit_val_batches` counts batches over all devices. With `photos_only`, the validation split is
     every photo of its folder, and needs no annotations. The other arguments mean what the settings
@@ -43,6 +45,8 @@ class DetectionData(pl.LightningDataModule):
 
     pipeline: Pipeline | None = None
     val_pipeline: Pipeline | None = None
+    per_pass = 1
+    """The micro-batches that do share a pass, given the model and the devices."""
     balanced_from: int | None = None
     """The step from which class-aware sampling replaces the sampler, for classifier retraining."""
 
@@ -54,6 +58,7 @@ class DetectionData(pl.LightningDataModule):
         *,
         global_batch: int = 16,
         micro_batch: int | None = None,
+        micro_batches_per_pass: int | str = "auto",
         repeats: int = 1,
         seed: int = 0,
         group_of: str = "keep",
@@ -66,6 +71,9 @@ class DetectionData(pl.LightningDataModule):
         super().__init__()
         require_choice("group_of", group_of, ("keep", "ignore", "drop"))
         require_count("global_batch", global_batch)
+        if micro_batches_per_pass != "auto":
+            require_count("micro_batches_per_pass", micro_batches_per_pass)
+        self.micro_batches_per_pass = micro_batches_per_pass
         for key, value in (
             ("seed", seed),
             ("workers", workers),
@@ -131,9 +139,16 @@ class DetectionData(pl.LightningDataModule):
 
     def train_dataloader(self) -> Loader:
         trainer = self._trainer()
-        group = self.batching.accumulation(trainer.world_size)
-        pin = trainer.strategy.root_device.type == "cuda"
+        device, detector = trainer.strategy.root_device, trainer.lightning_module.detector
+        self.per_pass = self.in_one_pass(cast(Detector, detector), trainer.world_size, device)
+        group = self.batching.accumulation(trainer.world_size) // self.per_pass
+        pin = device.type == "cuda"
         return Loader(self._rest_of_epoch, self.epoch_steps, self.workers, group, pin)
+
+    def in_one_pass(self, detector: Detector, devices: int, device: torch.device) -> int:
+        """How many micro-batches would share a pass on so many devices of this kind."""
+        sizes = self.batching.micro_batch, self.batching.accumulation(devices)
+        return micro_batches_per_pass(self.micro_batches_per_pass, detector.network, *sizes, device)
 
     def val_dataloader(self) -> Loader | list[Loader]:
         trainer, size = self._trainer(), self.batching.micro_batch
@@ -166,9 +181,11 @@ class DetectionData(pl.LightningDataModule):
             later = order[max(0, self.balanced_from - epoch * self.epoch_steps) :]
             later[:] = np.resize(draw(ClassAware(), *data), later.shape)
         share = (trainer.global_rank, trainer.world_size)
-        return TrainingBatches(self.pipeline, order[done:], step, self.seed, *share)
+        return TrainingBatches(self.pipeline, order[done:], step, self.seed, *share, self.per_pass)
 
     def _open_training(self, detector: Detector) -> Pipeline:
+        if self.micro_batches_per_pass not in ("auto", 1):
+            require_shareable(detector.network)
         if detector.loss and detector.loss.needs_labels:
             self.train_split = self.dataset.training(labels=True)
         split, batching = self.train_split, self.batching

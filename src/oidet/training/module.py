@@ -13,23 +13,24 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from oidet.detectors.detector import Detector
 from oidet.detectors.io.checkpoint import Checkpoint, describe
 from oidet.detectors.io.format_1 import upgraded
 from oidet.detectors.networks.base import Network
-from oidet.errors import InputError, require_count, require_number, some
+from oidet.errors import InputError, require_count, require_number
 from oidet.scoring.frequency import Frequencies
+from oidet.training.averaging import update_average
 from oidet.training.batches import TrainingBatch, ValidationBatch
 from oidet.training.calibrating import Calibrating
-from oidet.training.callbacks.guards import FiniteLoss, SkippedData
+from oidet.training.callbacks.guards import SkippedData
 from oidet.training.callbacks.resume import ExactResume
 from oidet.training.callbacks.retraining import Retraining
+from oidet.training.compiling import Compiled
 from oidet.training.data import DetectionData
 from oidet.training.flags import refuse_wrong_flags
-from oidet.training.running_means import RunningMeans
-from oidet.training.schedule import Schedule, StepSchedule
+from oidet.training.ledger import Entry, Ledger
+from oidet.training.schedule import Schedule, StepSchedule, optimizer_for
 from oidet.training.seeding import seed_globals
 from oidet.training.validation import Outcome, Validation, by_image
 
@@ -50,7 +51,7 @@ class DetectionModule(pl.LightningModule):
     `clip_norm` limits the gradient's norm. `ema` is the decay of a running average of the weights,
     which is then what is scored and saved. `retrain_classifier` is the last share of the steps, in
     which only a new classifier trains. `norcal` is NorCal's exponent, or "auto" to choose it on
-    training photos after the last step.
+    training photos after the last step. `compile` runs `torch.compile` on the dense parts.
     """
 
     outcome: Outcome | None = None
@@ -72,6 +73,7 @@ class DetectionModule(pl.LightningModule):
         ema: float | None = None,
         retrain_classifier: float = 0,
         norcal: float | str | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         require_count("recipe.epochs", epochs, 0)
@@ -84,10 +86,8 @@ class DetectionModule(pl.LightningModule):
         self.average = copy.deepcopy(detector).requires_grad_(False) if ema else None
         self.retraining = Retraining(detector, retrain_classifier) if retrain_classifier else None
         self.calibrating = Calibrating([detector, *filter(None, [self.average])], norcal)
-        self.means = RunningMeans()
-        self.votes: dict[str, float] = {}
-        self.tally: dict[str, float] = {}
-        """What callbacks put in `votes` before an optimiser step, summed over the ranks."""
+        self.ledger = Ledger()
+        self.compiled = Compiled(detector.network) if compile else None
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -114,7 +114,7 @@ class DetectionModule(pl.LightningModule):
         trainer, data = self.trainer, self.trainer.datamodule  # type: ignore[attr-defined]
         if not isinstance(data, DetectionData):
             raise InputError("Give the Trainer a DetectionData as its datamodule.")
-        self.data = data
+        self.data, self.class_losses = data, self.detector.class_losses
         if stage == "fit":
             refuse_wrong_flags(trainer, clips=bool(self.clip_norm))
             self.frequencies = Frequencies.of(data.train_split, "training")
@@ -137,26 +137,12 @@ class DetectionModule(pl.LightningModule):
 
     def configure_callbacks(self) -> list[pl.Callback]:
         fitting = self.trainer.state.fn == "fit"
-        own = [ExactResume(), FiniteLoss(), SkippedData(), *filter(None, [self.retraining])]
+        own = [ExactResume(), SkippedData(), *filter(None, [self.retraining])]
         return own if fitting else []
 
     def configure_optimizers(self) -> Any:
         network, schedule = self.detector.network, self.schedule
-        trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        groups = self.parameter_groups(network) if self.parameter_groups else trained.values()
-        try:
-            optimizer = self.make_optimizer(list(groups))
-        except ValueError as error:  # PyTorch's answer to a wrong argument
-            raise InputError(f"optimizer: {error}") from None
-        for group in optimizer.param_groups:
-            if "lr_scale" in group:
-                group["lr"] = group["lr"] * group.pop("lr_scale")
-        held = {p for group in optimizer.param_groups for p in group["params"]}
-        if left := [name for name, p in trained.items() if p not in held]:
-            raise InputError(
-                f"No parameter group holds {some(left, 3)}. To freeze weights, set their "
-                "requires_grad to False."
-            )
+        optimizer = optimizer_for(network, self.make_optimizer, self.parameter_groups)
         if schedule is None:
             return optimizer
         lengths = (self.schedule_steps, self.data.pass_steps)
@@ -169,19 +155,20 @@ class DetectionModule(pl.LightningModule):
         }
 
     def training_step(self, batches: list[TrainingBatch]) -> Tensor:
-        """One optimiser step. Gradients accumulate over its micro-batches, and Lightning makes
-        the last backward pass, which is the one that DDP averages."""
+        """One optimiser step. Gradients accumulate over its passes, and Lightning makes the last
+        backward pass, which is the one that DDP averages."""
         self.zero_grad()
-        parts = []
+        parts, micro_batches = [], len(batches) * self.data.per_pass
         for batch in batches:
-            losses = self._losses(self.detector, batch)
-            parts.append(torch.stack(list(losses.values())))
-            loss = parts[-1].sum() / len(batches)
+            with self.compiled.in_use() if self.compiled else nullcontext():
+                losses = self._losses(self.detector, batch)
+            parts.append(torch.stack(list(losses.values())) / micro_batches)
             if batch is not batches[-1]:
                 with torch.autocast(self.device.type, enabled=False):
-                    self.trainer.strategy.backward(loss, self.trainer.optimizers[0])
-        self.loss_names, self.micro_losses = list(losses), torch.stack(parts).detach()
-        return loss + self.micro_losses[:-1].sum() / len(batches)
+                    self.trainer.strategy.backward(parts[-1].sum(), self.trainer.optimizers[0])
+        own, ids = torch.stack(parts).detach(), [batch.ids for batch in batches]
+        self.entry = partial(Entry, self.global_step + 1, list(losses), own, ids)
+        return parts[-1].sum() + own[:-1].sum()
 
     def optimizer_zero_grad(self, *_: Any, **__: Any) -> None:
         """`training_step` has done it. Now it would erase all but the last micro-batch."""
@@ -196,19 +183,16 @@ class DetectionModule(pl.LightningModule):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         step = self.global_step  # which Lightning raises only after this hook
         super().optimizer_step(*args, **kwargs)
-        losses = self._share()
+        for loss in self.class_losses:
+            if (counted := loss.counted) is not None:
+                loss.update(self.trainer.strategy.reduce(counted.contiguous(), reduce_op="sum"))
+                loss.counted = None
         if self.ema and self.average:
-            # Early on the decay is lower, so that the average soon forgets the initial weights.
             age = self.retraining.stage_step(step) if self.retraining else step
-            update = get_ema_multi_avg_fn(min(self.ema, (1 + age) / (10 + age)))
-            update(_floats(self.average), _floats(self.detector), step)
-            for kept, live in zip(*map(_statistics, (self.average, self.detector)), strict=True):
-                kept.copy_(live)
-        rate = float(self.trainer.optimizers[0].param_groups[0]["lr"])
-        means = self.means.add(losses, self.data.batching.global_batch)
-        self._log(step + 1, means | {"train/lr": rate})
-        if (step + 1) % (self.trainer.log_every_n_steps or 50) == 0:  # type: ignore[attr-defined]
-            self.means.clear()
+            update_average(self.average, self.detector, self.ema, age)
+        entry, images = self.entry(self.gradient_norm), self.data.batching.global_batch
+        if figures := self.ledger.enter(entry, self.trainer, images):
+            self._log(step + 1, figures)
         if step + 1 == self.last_step:  # before any callback can save this step
             self.calibrating.choose(self.global_rank, self.trainer.world_size)
 
@@ -220,9 +204,10 @@ class DetectionModule(pl.LightningModule):
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def on_train_start(self) -> None:
-        self.means.clear()
+        self.ledger = Ledger()
 
     def on_train_end(self) -> None:
+        self.ledger.read(self.trainer)
         self.calibrating.give_up()
 
     def on_predict_start(self) -> None:
@@ -230,6 +215,7 @@ class DetectionModule(pl.LightningModule):
 
     def on_validation_start(self) -> None:
         """Live BatchNorm statistics differ among ranks. Checkpoints hold rank 0's, so use those."""
+        self.ledger.read(self.trainer)
         if self.trainer.world_size > 1:
             for buffer in self.buffers():
                 torch.distributed.broadcast(buffer, 0)
@@ -253,7 +239,7 @@ class DetectionModule(pl.LightningModule):
         # The ranks have the same figures already, and "max" leaves them as they are.
         figures = self.outcome.figures(self.frequencies)
         self._log(self.global_step, figures, sync_dist=True, reduce_fx="max")
-        self.means.clear()
+        self.ledger.begin_row()
 
     def predict_step(self, batch: ValidationBatch) -> list[dict[str, Any]]:
         """For each photo, its `image_id`, `boxes` as fractions, `scores` and `labels`."""
@@ -264,6 +250,7 @@ class DetectionModule(pl.LightningModule):
         return by_image(self.data.truth, list(batch.pictures), found)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.ledger.read(self.trainer)  # so that a step that is not finite is never saved
         assert self.frequencies
         checkpoint["oidet"] = (
             checkpoint.get("oidet", {})
@@ -287,8 +274,9 @@ class DetectionModule(pl.LightningModule):
 
     def _losses(self, detector: Detector, batch: TrainingBatch) -> dict[str, Tensor]:
         seed_globals(batch.seed)
-        before = {loss: loss.counted for loss in detector.class_losses}
-        losses = detector.network.losses(batch.images, batch.targets)
+        before = {} if batch.ids else {loss: loss.counted for loss in detector.class_losses}
+        sharing = [batch.sharing] if batch.sharing else []
+        losses = detector.network.losses(batch.images, batch.targets, *sharing)
         if batch.ids:
             return losses
         # No photo could be read. Nothing counts, but all ranks must sum statistics of one shape.
@@ -297,23 +285,6 @@ class DetectionModule(pl.LightningModule):
                 loss.counted = 0 * loss.counted if counted is None else counted
         return {name: 0 * loss for name, loss in losses.items()}
 
-    def _share(self) -> dict[str, float]:
-        """Sum the step's losses, the callbacks' votes and the class loss's statistics over the
-        ranks. This is the step's one collective beside the gradients'. Gives the mean losses."""
-        means = self.micro_losses.mean(dim=0)
-        votes = means.new_tensor(list(self.votes.values()))
-        own = [means, self.gradient_norm.view(1), votes]
-        counted = {x: x.counted for x in self.detector.class_losses if x.counted is not None}
-        own += [statistics.flatten() for statistics in counted.values()]
-        summed = self.trainer.strategy.reduce(torch.cat(own), reduce_op="sum")
-        names = [*(f"loss_{name}" for name in self.loss_names), "gradient_norm", *self.votes]
-        self.tally = dict(zip(names, summed[: len(names)].tolist(), strict=True))
-        totals = summed.split([part.numel() for part in own])[3:]
-        for (loss, statistics), total in zip(counted.items(), totals, strict=True):
-            loss.update(total.view_as(statistics))
-            loss.counted = None
-        return {n: self.tally[f"loss_{n}"] / self.trainer.world_size for n in self.loss_names}
-
     def _log(self, step: int, figures: dict[str, float], **options: Any) -> None:
         exact = torch.float32 if self.device.type == "mps" else torch.float64
         device = self.device if options else "cpu"  # only a collective needs them on the device
@@ -321,12 +292,3 @@ class DetectionModule(pl.LightningModule):
             tensor = torch.tensor(value, dtype=exact, device=device)
             shown = name in ("train/loss", "val/mAP")
             self.log(name, tensor, prog_bar=shown, batch_size=1, **options)
-
-
-def _statistics(detector: Detector) -> list[Tensor]:
-    """The class losses' state. It sums over the whole run, so an average would only lag."""
-    return [buffer for loss in detector.class_losses for buffer in loss.buffers()]
-
-
-def _floats(detector: Detector) -> list[Tensor]:
-    return [tensor for tensor in detector.state_dict().values() if tensor.is_floating_point()]

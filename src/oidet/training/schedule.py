@@ -1,13 +1,14 @@
 """The recipes' optimisers, and their learning rate as a pure function of the step."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from oidet.errors import require_count, require_number
+from oidet.detectors.networks.base import Network
+from oidet.errors import InputError, require_count, require_number, some
 
 
 class Schedule(Protocol):
@@ -46,6 +47,30 @@ class StepSchedule(torch.optim.lr_scheduler.LambdaLR):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass
+
+
+def optimizer_for(
+    network: Network,
+    make: Callable[[Any], torch.optim.Optimizer],
+    parameter_groups: Callable[[Network], Iterable[Any]] | None,
+) -> torch.optim.Optimizer:
+    """One that holds every weight that trains, with each group's `lr_scale` applied."""
+    trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
+    groups = parameter_groups(network) if parameter_groups else trained.values()
+    try:
+        optimizer = make(list(groups))
+    except ValueError as error:  # PyTorch's answer to a wrong argument
+        raise InputError(f"optimizer: {error}") from None
+    for group in optimizer.param_groups:
+        if "lr_scale" in group:
+            group["lr"] = group["lr"] * group.pop("lr_scale")
+    held = {p for group in optimizer.param_groups for p in group["params"]}
+    if left := [name for name, p in trained.items() if p not in held]:
+        raise InputError(
+            f"No parameter group holds {some(left, 3)}. To freeze weights, set their "
+            "requires_grad to False."
+        )
+    return optimizer
 
 
 def recipe_optimizer(

@@ -11,7 +11,10 @@ def seed_globals(seed: int) -> None:
     augmentations repeat exactly after a resume."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    if torch.cuda.is_initialized() or torch.backends.mps.is_available():
+        torch.manual_seed(seed)
+    else:  # that call would queue a seed, with a stack trace, for each kind of unused device
+        torch.default_generator.manual_seed(seed)
 
 
 def seed_for(*place: int) -> int:

@@ -67,6 +67,7 @@ class LibraryBackbone(Backbone):
         load_exactly(self.network, weights)
         self.digest = None
 
+    @torch.compiler.disable
     def _frozen_maps(self, pixels: Tensor) -> list[Tensor]:
         def compute(picture: Tensor) -> list[Tensor]:
             return [

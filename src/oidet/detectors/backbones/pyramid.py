@@ -26,6 +26,8 @@ class Pyramid(nn.Module):
     """The backbone's maps from stride 2 ** `first_level` on, each with `channels` channels, and
     one coarser level above them. With `p6_p7` there are two, as in RetinaNet."""
 
+    dense_parts = ("levels_and_deepest",)
+
     def __init__(
         self, backbone: Backbone | str, channels: int, first_level: int, *, p6_p7: bool = False
     ) -> None:

@@ -22,6 +22,7 @@ class ResNet50(Backbone):
     """`frozen` fixes the stem, the first stage and all BatchNorm statistics."""
 
     name = "resnet50"
+    shares_passes = True
     channels, strides = (256, 512, 1024, 2048), (4, 8, 16, 32)
 
     def __init__(self, frozen: bool = True) -> None:
@@ -47,6 +48,7 @@ class ResNet50(Backbone):
 
 class ResNet18(ResNet50):
     name = "resnet18"
+    shares_passes = True
     channels = (64, 128, 256, 512)
 
     def _layers(self, norm: type[nn.BatchNorm2d]) -> list[tuple[str, nn.Module]]:
@@ -57,6 +59,7 @@ class Tiny(ResNet50):
     """Half a million weights, to train from scratch on a CPU."""
 
     name = "tiny"
+    shares_passes = True
     channels = (32, 64, 96, 128)
 
     def _layers(self, norm: type[nn.BatchNorm2d]) -> list[tuple[str, nn.Module]]:

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 class VGG16(SSDFeatureExtractorVGG, Backbone):
     name = "vgg16"
+    shares_passes = True
+    dense_parts = ("forward",)
     channels, strides = (512, 1024, 512, 256, 256, 256), (8, 16, 32, 64, 100, 300)
     std = (1.0, 1.0, 1.0)  # Caffe's VGG expects unscaled pixels
     fixes = ("channels", "first_level", "anchor_scale")

@@ -12,6 +12,7 @@ from oidet.detectors.losses.base import Assigned, ClassLoss
 from oidet.detectors.ops import roi_align
 from oidet.detectors.ops.feature_table import FeatureTable
 from oidet.detectors.ops.geometry import SCALED, encode
+from oidet.detectors.ops.sharing import weigh
 from oidet.parts import Part
 
 HEADS = "oidet.detectors.heads"
@@ -55,6 +56,8 @@ class Wanted(NamedTuple):
     assigned: Assigned
     boxes: Tensor
     """(N, 4): an object's true box."""
+    weights: Tensor | None = None
+    """(B,) factors on the images' losses, if micro-batches share the pass."""
 
     @property
     def is_object(self) -> Tensor:
@@ -79,7 +82,8 @@ class Wanted(NamedTuple):
     def mean(self, losses: Tensor) -> Tensor:
         """The sum of the rows' losses, over the number of rows that count."""
         used = self.assigned.used
-        return (losses.view(len(used), -1) * used[:, None]).sum() / used.sum().clamp(min=1)
+        rows = weigh(losses.view(len(used), -1) * used[:, None], self.weights, self.assigned.image)
+        return rows.sum() / used.sum().clamp(min=1)
 
 
 class Predictor(nn.Module):

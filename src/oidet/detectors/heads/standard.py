@@ -10,6 +10,7 @@ from oidet.detectors.ops.roi_align import SIZE
 
 class StandardHead(Head):
     name = "standard"
+    shares_passes = True
 
     def build(self, channels: int, hidden: int, classes: int, loss: ClassLoss) -> None:
         self.box_head = TwoMLPHead(channels * SIZE**2, hidden)

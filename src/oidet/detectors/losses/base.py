@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from oidet.detectors.inputs import Targets
 from oidet.detectors.losses.norcal import NorCal, with_odds
 from oidet.detectors.ops.assignment import IGNORED
+from oidet.detectors.ops.sharing import weigh
 from oidet.parts import Part
 
 LOSSES = "oidet.detectors.losses"
@@ -49,6 +50,8 @@ class Level(NamedTuple):
     """(B, A): each anchor's box, `BACKGROUND` or `IGNORED`."""
     foreground: Tensor
     """The anchors that have a box, as indices into B × A."""
+    weights: Tensor | None = None
+    """(B,) factors on the images' losses, if micro-batches share the pass."""
 
 
 class ClassLoss(Part, nn.Module, ABC):
@@ -111,7 +114,7 @@ class ClassLoss(Part, nn.Module, ABC):
         assigned = [Assigned.of(level.box, targets) for level in levels]
         logits = torch.cat([level.logits.flatten(0, 1) for level in levels]).float()
         rows = joined(assigned)
-        return (self(logits, rows) * rows.used).sum()
+        return weigh(self(logits, rows) * rows.used, levels[0].weights, rows.image).sum()
 
     def count(self, statistics: Tensor) -> None:
         """Call this in `forward` to keep statistics, always of one shape. They are summed over a

@@ -12,6 +12,7 @@ from oidet.detectors.losses.base import Assigned, Level
 from oidet.detectors.losses.focal import Focal
 from oidet.detectors.ops.assignment import BACKGROUND
 from oidet.detectors.ops.focal import background_slopes, slope
+from oidet.detectors.ops.sharing import weigh
 from oidet.errors import require_number
 
 
@@ -20,6 +21,7 @@ class EqualizedFocal(Focal):
     rises from `gamma` by up to `scale`, and its loss is weighted up in proportion."""
 
     name = "efl"
+    shares_passes = True
     bias = -math.log(999)
     gradients: Tensor
     ratio: Tensor
@@ -54,7 +56,7 @@ class EqualizedFocal(Focal):
         negative = (1 - self.alpha) * weight * torch.stack(slopes).sum(dim=0)
         self.count(F.pad(negative[None], (0, 0, 1, 1)))
         background, logits, objects = self._split(levels, targets, weight[None])
-        return background + self(logits, objects).sum()
+        return background + weigh(self(logits, objects), levels[0].weights, objects.image).sum()
 
     def update(self, statistics: Tensor) -> None:
         """Its rows are the positive gradient, the negative one, and the positives. The gradients

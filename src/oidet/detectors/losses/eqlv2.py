@@ -18,6 +18,7 @@ class EQLv2(ClassLoss):
     """
 
     name = "eqlv2"
+    shares_passes = True
     bias = -math.log(999)
     gradients: Tensor
     ratio: Tensor

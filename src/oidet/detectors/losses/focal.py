@@ -10,13 +10,16 @@ from torchvision.ops import sigmoid_focal_loss
 from oidet.detectors.inputs import Targets
 from oidet.detectors.losses.base import Assigned, ClassLoss, Level, joined
 from oidet.detectors.ops.assignment import BACKGROUND
-from oidet.detectors.ops.focal import background_loss
+from oidet.detectors.ops.focal import background_loss, sweep
+from oidet.detectors.ops.sharing import weigh
 from oidet.errors import require_number
 
 
 class Focal(ClassLoss):
     name = "focal"
     extra_columns, bias, monotonic = 0, -math.log(99), True
+    shares_passes = True
+    dense_parts, sweep = ("sweep",), staticmethod(sweep)
 
     def __init__(self, alpha: float = 0.25, gamma: float = 2) -> None:
         super().__init__()
@@ -37,7 +40,7 @@ class Focal(ClassLoss):
 
     def dense(self, levels: Sequence[Level], targets: Targets) -> Tensor:
         background, logits, objects = self._split(levels, targets, None)
-        return background + self(logits, objects).sum()
+        return background + weigh(self(logits, objects), levels[0].weights, objects.image).sum()
 
     def _each(self, logits: Tensor, positive: Tensor) -> Tensor:
         # Where a right answer rounds to certainty, a gamma below 1 would give an infinite slope.
@@ -49,13 +52,14 @@ class Focal(ClassLoss):
     ) -> tuple[Tensor, Tensor, Assigned]:
         """The background's summed loss, with the (B, columns) weights `negatives`;
         then the logits and assignment of the few anchors that have a box."""
-        gamma = self.exponent
-        sums, logits = zip(
-            *(
-                background_loss(x.logits, x.box == BACKGROUND, negatives, x.foreground, gamma)
-                for x in levels
-            ),
-            strict=True,
-        )
+        parts = []
+        for x in levels:
+            background = weigh(x.box == BACKGROUND, x.weights)
+            parts.append(
+                background_loss(
+                    x.logits, background, negatives, x.foreground, self.exponent, self.sweep
+                )
+            )
+        sums, logits = zip(*parts, strict=True)
         objects = joined([Assigned.of(x.box, targets, x.foreground) for x in levels])
         return (1 - self.alpha) * torch.stack(sums).sum(), torch.cat(logits), objects

@@ -10,6 +10,7 @@ class Softmax(ClassLoss):
     """Cross-entropy over the background and the classes. Subclass it to keep its `scores`."""
 
     name = "softmax"
+    shares_passes = True
 
     def forward(self, logits: Tensor, assigned: Assigned) -> Tensor:
         return F.cross_entropy(logits, assigned.labels, reduction="none")

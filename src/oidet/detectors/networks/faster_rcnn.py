@@ -19,6 +19,7 @@ from oidet.detectors.ops.convolution import reroute
 from oidet.detectors.ops.feature_table import FeatureTable
 from oidet.detectors.ops.geometry import SCALED, area, decode, pick
 from oidet.detectors.ops.selection import Found
+from oidet.detectors.ops.sharing import ALONE, Draws, Sharing
 from oidet.errors import require_count, require_number
 from oidet.parts import named
 
@@ -29,6 +30,7 @@ class FasterRCNN(Network):
     """The defaults are the published run's. `head` is the second stage."""
 
     name = "faster_rcnn"
+    shares_passes = True
     calibrates = True
 
     def __init__(
@@ -97,22 +99,25 @@ class FasterRCNN(Network):
             return self.features(images), None
         return self.backbone.levels_and_deepest(self.normalise(images))
 
-    def losses(self, images: Images, targets: Targets) -> dict[str, Tensor]:
+    def losses(
+        self, images: Images, targets: Targets, sharing: Sharing = ALONE
+    ) -> dict[str, Tensor]:
         features, deepest = self._seen(images)
-        table = FeatureTable(features)
+        table, draws = FeatureTable(features), Draws(sharing, images.pixels.device)
         inside = self.anchor_generator.inside(features, images.sizes, self.input_size.pad_to)
-        losses = rpn_losses(self.rpn, table, inside, targets, self.anchor_samples)
+        losses = rpn_losses(self.rpn, table, inside, targets, self.anchor_samples, sharing, draws)
 
         proposals = propose(self.rpn, features, images.sizes, 2 * self.proposals, self.proposals)
         own = torch.arange(targets.labels.shape[1], device=proposals.device)
-        matched = [
-            torch.where(targets.labels >= 0, own, IGNORED),  # true boxes are proposals too
-            assign(proposals, area(proposals) > 0, targets, RULE),
-        ]
-        index, box = sample(torch.cat(matched, dim=1), self.roi_samples, 0.25)
+        true = torch.where(targets.labels >= 0, own, IGNORED)  # true boxes are proposals too
+        matched = torch.cat([true, assign(proposals, area(proposals) > 0, targets, RULE)], dim=1)
+        index, box = sample(matched, self.roi_samples, 0.25, draws.like(matched, len(own)))
+        weights = sharing.weights((box != IGNORED).sum(dim=1))
         rois = pick(torch.cat([targets.boxes, proposals], dim=1), index)
         truth = pick(targets.boxes, box).flatten(0, 1)
-        wanted = Wanted(self.loss, self.loss.columns(targets), Assigned.of(box, targets), truth)
+        wanted = Wanted(
+            self.loss, self.loss.columns(targets), Assigned.of(box, targets), truth, weights
+        )
         regions = Regions(features, self.backbone.strides[:-1], rois, table, deepest)
         return losses | self.roi_heads.losses(regions, wanted)
 

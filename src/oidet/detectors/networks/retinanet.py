@@ -14,9 +14,11 @@ from oidet.detectors.losses.base import ClassLoss, Level
 from oidet.detectors.networks.base import Network, convolutional_loss, rows_by_class
 from oidet.detectors.ops.anchors import GridAnchors
 from oidet.detectors.ops.assignment import Rule, assign
-from oidet.detectors.ops.convolution import convolve, reroute
+from oidet.detectors.ops.convolution import class_logits, reroute
 from oidet.detectors.ops.geometry import UNIT, by_anchor, encode
+from oidet.detectors.ops.rows import true_rows
 from oidet.detectors.ops.selection import Found, above_threshold, best_pairs
+from oidet.detectors.ops.sharing import ALONE, Sharing, weigh
 from oidet.errors import require_number
 
 RULE = Rule(pos_iou=0.5, neg_iou=0.4, min_pos_iou=0)
@@ -26,6 +28,8 @@ class RetinaNet(Network):
     """The defaults are the published run's. `head_convs` is the depth of each tower."""
 
     name = "retinanet"
+    shares_passes = True
+    dense_parts = ("_towers",)
     calibrates = True
 
     def __init__(
@@ -67,42 +71,39 @@ class RetinaNet(Network):
     def features(self, images: Images) -> list[Tensor]:
         return self.backbone(self.normalise(images))
 
-    def losses(self, images: Images, targets: Targets) -> dict[str, Tensor]:
+    def losses(
+        self, images: Images, targets: Targets, sharing: Sharing = ALONE
+    ) -> dict[str, Tensor]:
         features = self.features(images)
         grids = self.anchor_generator(features)
         inside = self.anchor_generator.inside(features, images.sizes, self.input_size.pad_to)
         matched = assign(torch.cat(grids), inside, targets, RULE)
         by_level = matched.split([len(anchors) for anchors in grids], dim=1)
-        foregrounds = [(box >= 0).flatten().nonzero()[:, 0] for box in by_level]
+        foregrounds = true_rows([box >= 0 for box in by_level])
+        counts = (matched >= 0).sum(dim=1).clamp(min=1)
+        weights, positives = sharing.weights(counts), counts.sum()
 
-        head = self.head.classification_head
-        weight, bias = head.cls_logits.weight, head.cls_logits.bias
-        if (columns := self.loss.columns(targets)) is not None:
-            shapes = torch.arange(self.shapes, device=weight.device)[:, None]
-            used = (shapes * self.columns + columns).flatten()
-            weight, bias = weight.index_select(0, used), bias.index_select(0, used)
-
-        levels, parts = [], []
+        levels, parts, columns = [], [], self.loss.columns(targets)
         for feature, anchors, box, rows in zip(features, grids, by_level, foregrounds, strict=True):
-            logits = convolve(head.conv(feature), weight, bias)
-            levels.append(Level(by_anchor(logits, len(bias) // self.shapes), box, rows))
-            deltas = self._deltas(feature).flatten(0, 1).index_select(0, rows).float()
+            logits, deltas = self._outputs(feature, columns)
+            levels.append(Level(logits, box, rows, weights))
+            deltas = deltas.flatten(0, 1).index_select(0, rows).float()
             image, anchor = rows // len(anchors), rows % len(anchors)
-            parts.append((deltas, anchors[anchor], targets.boxes[image, box[image, anchor]]))
-        deltas, anchors, boxes = map(torch.cat, zip(*parts, strict=True))
-        positives = (matched >= 0).sum(dim=1).clamp(min=1).sum()
+            parts.append((deltas, anchors[anchor], image, box[image, anchor]))
+        deltas, anchors, image, box = map(torch.cat, zip(*parts, strict=True))
+        error = (deltas - encode(targets.boxes[image, box], anchors, UNIT)).abs()
         return {
             "class": self.loss.dense(levels, targets) / positives,
-            "box": (deltas - encode(boxes, anchors, UNIT)).abs().sum() / positives,
+            "box": weigh(error, weights, image).sum() / positives,
         }
 
     def candidates(self, images: Images, score_threshold: float) -> list[Found]:
         return self.selector(images)(score_threshold)
 
     def selector(self, images: Images) -> Callable[[float], list[Found]]:
-        features, head, loss = self.features(images), self.head.classification_head, self.loss
+        features, loss = self.features(images), self.loss
         outputs = [
-            (by_anchor(head.cls_logits(head.conv(x)), self.columns), self._deltas(x), anchors)
+            (*self._outputs(x), anchors)
             for x, anchors in zip(features, self.anchor_generator(features), strict=True)
         ]
 
@@ -116,6 +117,13 @@ class RetinaNet(Network):
 
         return select
 
-    def _deltas(self, feature: Tensor) -> Tensor:
-        head = self.head.regression_head
-        return by_anchor(head.bbox_reg(head.conv(feature)), 4)
+    def _outputs(self, feature: Tensor, columns: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """One level's logits and box deltas."""
+        hidden, deltas = self._towers(feature)
+        layer = self.head.classification_head.cls_logits
+        return class_logits(layer, hidden, self.shapes, columns), by_anchor(deltas, 4)
+
+    def _towers(self, feature: Tensor) -> tuple[Tensor, Tensor]:
+        """All of the head but its layer for the logits, whose width may change with each batch."""
+        classes, boxes = self.head.classification_head, self.head.regression_head
+        return classes.conv(feature), boxes.bbox_reg(boxes.conv(feature))

@@ -13,6 +13,7 @@ from oidet.detectors.ops.assignment import BACKGROUND, IGNORED, Rule, assign, sa
 from oidet.detectors.ops.feature_table import FeatureTable
 from oidet.detectors.ops.geometry import UNIT, area, by_anchor, decode, encode, pick
 from oidet.detectors.ops.selection import top
+from oidet.detectors.ops.sharing import Draws, Sharing, weigh
 
 RULE = Rule(pos_iou=0.7, neg_iou=0.3, min_pos_iou=0.3)
 NMS_IOU = 0.7
@@ -34,6 +35,13 @@ def propose(rpn: RPN, features: list[Tensor], sizes: Tensor, per_level: int, kee
         scores, best = top(by_anchor(logits, 1)[..., 0].float(), per_level)
         boxes = decode(pick(by_anchor(deltas, 4), best), anchors[best], UNIT, sizes[:, None])
         levels.append((boxes, scores.masked_fill(area(boxes) <= 0, -torch.inf)))
+    suppress = _level_by_level if sizes.is_cpu or torch.jit.is_tracing() else _all_levels_at_once
+    proposals = suppress(levels, sizes, keep)
+    return proposals[0][None] if len(proposals) == 1 else pad_sequence(proposals, batch_first=True)
+
+
+def _level_by_level(levels: list[tuple[Tensor, Tensor]], sizes: Tensor, keep: int) -> list[Tensor]:
+    """Each image's best boxes after NMS within each level, whose cost on a CPU is quadratic."""
     proposals = []
     for image in range(len(sizes)):
         kept = [nms(boxes[image], scores[image], NMS_IOU) for boxes, scores in levels]
@@ -42,7 +50,19 @@ def propose(rpn: RPN, features: list[Tensor], sizes: Tensor, per_level: int, kee
             for part in (0, 1)
         )
         proposals.append(boxes[top(scores, keep)[1]])
-    return proposals[0][None] if len(proposals) == 1 else pad_sequence(proposals, batch_first=True)
+    return proposals
+
+
+def _all_levels_at_once(
+    levels: list[tuple[Tensor, Tensor]], sizes: Tensor, keep: int
+) -> list[Tensor]:
+    """The same with one NMS for each image, since the host waits for each. The levels are moved
+    apart, so that their boxes cannot overlap."""
+    boxes, scores = (torch.cat(column, dim=1) for column in zip(*levels, strict=True))
+    gap = sizes.max()
+    apart = torch.cat([own + number * gap for number, (own, _) in enumerate(levels)], dim=1)
+    images = zip(boxes, apart, scores, strict=True)
+    return [own[nms(moved, score, NMS_IOU)[:keep]] for own, moved, score in images]
 
 
 def rpn_losses(
@@ -51,11 +71,14 @@ def rpn_losses(
     inside: Tensor,
     targets: Targets,
     samples: int,
+    sharing: Sharing,
+    draws: Draws,
 ) -> dict[str, Tensor]:
     """The head runs again on the sampled anchors alone. Its dense pass, for proposals, then needs
     no gradient, which saves two thirds of its cost."""
     anchors = torch.cat(rpn.anchor_generator(table.features))
-    index, box = sample(assign(anchors, inside, targets, RULE), samples, 0.5)
+    matched = assign(anchors, inside, targets, RULE)
+    index, box = sample(matched, samples, 0.5, draws.like(matched))
     shapes, conv = rpn.anchor_generator.counts[0], rpn.head.conv[0][0]
     hidden = _on_patches(conv, table.patches(index // shapes)).relu()
     logits, deltas = (
@@ -72,10 +95,11 @@ def rpn_losses(
     objectness = F.binary_cross_entropy_with_logits(
         logits[..., 0], positive.float(), reduction="none"
     )
-    normaliser = torch.stack([positive, box == BACKGROUND]).sum(dim=2).clamp(min=1).sum()
+    counts = torch.stack([positive, box == BACKGROUND]).sum(dim=2).clamp(min=1).sum(dim=0)
+    weights, normaliser = sharing.weights(counts), counts.sum()
     return {
-        "rpn_class": (objectness * (box != IGNORED)).sum() / normaliser,
-        "rpn_box": ((deltas - wanted).abs() * positive[..., None]).sum() / normaliser,
+        "rpn_class": weigh(objectness * (box != IGNORED), weights).sum() / normaliser,
+        "rpn_box": weigh((deltas - wanted).abs() * positive[..., None], weights).sum() / normaliser,
     }
 
 

@@ -14,10 +14,11 @@ from oidet.detectors.inputs import Images, InputSize, Normalise, Targets
 from oidet.detectors.losses.base import Assigned, ClassLoss
 from oidet.detectors.networks.base import Network, convolutional_loss, rows_by_class
 from oidet.detectors.ops.anchors import GridAnchors
-from oidet.detectors.ops.assignment import BACKGROUND, Rule, assign
-from oidet.detectors.ops.convolution import reroute
+from oidet.detectors.ops.assignment import BACKGROUND, IGNORED, Rule, assign
+from oidet.detectors.ops.convolution import class_logits, reroute
 from oidet.detectors.ops.geometry import SCALED, by_anchor, encode
 from oidet.detectors.ops.selection import Found, above_threshold, best_pairs
+from oidet.detectors.ops.sharing import ALONE, Sharing, weigh
 from oidet.errors import InputError, require_number
 from oidet.parts import label, named
 
@@ -29,6 +30,7 @@ class SSD(Network):
     """The defaults are the published run's. Any backbone but VGG gets a feature pyramid."""
 
     name = "ssd"
+    shares_passes = True
     calibrates = True
     nms_iou, max_detections = 0.45, 200
 
@@ -87,7 +89,9 @@ class SSD(Network):
     def features(self, images: Images) -> list[Tensor]:
         return self.backbone(self.normalise(images))
 
-    def losses(self, images: Images, targets: Targets) -> dict[str, Tensor]:
+    def losses(
+        self, images: Images, targets: Targets, sharing: Sharing = ALONE
+    ) -> dict[str, Tensor]:
         features = self.features(images)
         anchors = torch.cat(self.anchor_generator(features))
         logits, deltas = (torch.cat(x, dim=1).flatten(0, 1) for x in self._outputs(features))
@@ -98,17 +102,22 @@ class SSD(Network):
             rank = each.masked_fill(~background, -1).argsort(dim=1, descending=True).argsort(dim=1)
             hard = background & (rank < NEGATIVES_PER_POSITIVE * positives)
 
-        rows = ((box >= 0) | hard).flatten().nonzero()[:, 0]
-        assigned, anchors = Assigned.of(box, targets, rows), anchors[rows % len(anchors)]
-        logits, deltas = (x.index_select(0, rows).float() for x in (logits, deltas))
+        box = box.masked_fill(background & ~hard, IGNORED)
+        # To pick out the rows that count, a GPU would make the host wait. There all are kept.
+        rows = (box != IGNORED).flatten().nonzero()[:, 0] if box.is_cpu else None
+        assigned, anchors = Assigned.of(box, targets, rows), anchors.repeat(len(box), 1)
+        if rows is not None:
+            logits, deltas, anchors = (x.index_select(0, rows) for x in (logits, deltas, anchors))
         is_object = (assigned.labels > 0)[:, None]
         boxes = torch.where(is_object, targets.boxes[assigned.image, assigned.box], anchors)
-        error = F.smooth_l1_loss(deltas, encode(boxes, anchors, SCALED), reduction="none")
-        normaliser = positives.clamp(min=1).sum()
-        return {
-            "class": self.loss(logits, assigned).sum() / normaliser,
-            "box": (error * is_object).sum() / normaliser,
+        error = F.smooth_l1_loss(deltas.float(), encode(boxes, anchors, SCALED), reduction="none")
+        losses = {
+            "class": self.loss(logits.float(), assigned) * assigned.used,
+            "box": error * is_object,
         }
+        counts = positives[:, 0].clamp(min=1)
+        weights, normaliser = sharing.weights(counts), counts.sum()
+        return {k: weigh(x, weights, assigned.image).sum() / normaliser for k, x in losses.items()}
 
     def candidates(self, images: Images, score_threshold: float) -> list[Found]:
         features = self.features(images)
@@ -121,10 +130,9 @@ class SSD(Network):
 
     def _outputs(self, features: list[Tensor]) -> list[list[Tensor]]:
         """Logits and box deltas, each by level."""
+        classes, boxes = (head.module_list for head in self.head.children())
+        counts = self.anchor_generator.counts
         return [
-            [
-                by_anchor(conv(x), head.num_columns)
-                for conv, x in zip(head.module_list, features, strict=True)
-            ]
-            for head in (self.head.classification_head, self.head.regression_head)
+            [class_logits(*level) for level in zip(classes, features, counts, strict=True)],
+            [by_anchor(conv(x), 4) for conv, x in zip(boxes, features, strict=True)],
         ]

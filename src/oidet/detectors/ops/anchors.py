@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Self
+from functools import lru_cache
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -46,24 +47,37 @@ class GridAnchors(nn.Module):
 
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
         """Each level's (anchors, 4) corners, always in float32."""
-        levels = []
-        for (x, y), cell in zip(self._grids(features), self.cells.split(self.counts), strict=True):
-            levels.append((torch.stack([x, y, x, y], dim=1)[:, None] + cell).reshape(-1, 4))
-        return levels
+        return list(self._grid(features).levels)
 
     def inside(self, features: Sequence[Tensor], sizes: Tensor, multiple: int) -> Tensor:
         """(B, anchors): false over the padding that only other images of the batch made needed."""
-        own = (sizes + multiple - 1) // multiple * multiple
-        levels = []
-        for (x, y), count in zip(self._grids(features), self.counts, strict=True):
-            cells = (x < own[:, :1]) & (y < own[:, 1:])
-            levels.append(cells[..., None].expand(-1, -1, count).flatten(1))
-        return torch.cat(levels, dim=1)
+        grid, own = self._grid(features), (sizes + multiple - 1) // multiple * multiple
+        return (grid.x < own[:, :1]) & (grid.y < own[:, 1:])
 
-    def _grids(self, features: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        grids = []
-        for feature, stride in zip(features, self.strides, strict=True):
-            rows, columns = (torch.arange(n, device=feature.device) for n in feature.shape[-2:])
-            y, x = torch.meshgrid(rows * stride, columns * stride, indexing="ij")
-            grids.append((x.flatten().float(), y.flatten().float()))
-        return grids
+    def _grid(self, features: Sequence[Tensor]) -> "_Grid":
+        shapes = tuple(feature.shape[-2:] for feature in features)
+        make = _grid if torch.jit.is_tracing() else _cached_grid
+        return make(self.cells, tuple(self.counts), tuple(self.strides), shapes)
+
+
+class _Grid(NamedTuple):
+    levels: list[Tensor]
+    x: Tensor
+    y: Tensor
+    """(anchors,): where each anchor's cell begins."""
+
+
+def _grid(
+    cells: Tensor, counts: Sequence[int], strides: Sequence[int], shapes: Sequence[Sequence[int]]
+) -> _Grid:
+    levels, places = [], []
+    for cell, stride, shape in zip(cells.split(list(counts)), strides, shapes, strict=True):
+        rows, columns = (torch.arange(n, device=cells.device) * stride for n in shape)
+        y, x = (axis.flatten().float() for axis in torch.meshgrid(rows, columns, indexing="ij"))
+        levels.append((torch.stack([x, y, x, y], dim=1)[:, None] + cell).reshape(-1, 4))
+        places.append(torch.stack([x, y])[..., None].expand(-1, -1, cell.shape[0]).flatten(1))
+    return _Grid(levels, *torch.cat(places, dim=1).unbind())
+
+
+# Batches are padded to few shapes. What validation has made must also serve training.
+_cached_grid = lru_cache(maxsize=16)(torch.inference_mode(False)(_grid))

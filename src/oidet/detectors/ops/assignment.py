@@ -68,10 +68,11 @@ def assign(anchors: Tensor, usable: Tensor | None, targets: Targets, rule: Rule)
     return torch.where(low_quality > 0, low_quality.long() - 1, box)
 
 
-def sample(box: Tensor, count: int, positive_share: float) -> Sample:
-    """`count` of each row of an assignment at random, at most `positive_share` of them positive."""
+def sample(box: Tensor, count: int, positive_share: float, draw: Tensor | None = None) -> Sample:
+    """`count` of each row of an assignment at random, at most `positive_share` of them positive.
+    `draw` has a uniform number for each entry, if they have been drawn already."""
     count, positives = (min(n, box.shape[1]) for n in (count, int(count * positive_share)))
-    draw = torch.rand(box.shape, device=box.device)
+    draw = torch.rand(box.shape, device=box.device) if draw is None else draw
     priority = torch.where(box == BACKGROUND, draw, -1)
     value, chosen = torch.where(box >= 0, draw, -1).topk(positives, dim=1)
     priority.scatter_reduce_(1, chosen, torch.where(value >= 0, 2.0, -1.0), "amax")

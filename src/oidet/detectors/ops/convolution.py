@@ -1,9 +1,12 @@
-"""Convolutions that take the quickest route on a CPU. Elsewhere they are PyTorch's own."""
+"""Convolutions by the route that is quickest on their device."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from oidet.detectors.ops.geometry import by_anchor
 from oidet.detectors.ops.winograd import winograd
 
 
@@ -22,6 +25,22 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) ->
             out = F.conv2d(x.contiguous(), weight.contiguous(), bias, stride, padding=1)
             return out.contiguous(memory_format=torch.channels_last)
     return F.conv2d(x, weight, bias, stride, padding=1)
+
+
+def class_logits(layer: Any, x: Tensor, shapes: int, columns: Tensor | None = None) -> Tensor:
+    """(B, anchors, columns) from a convolution that has all columns for each of a cell's `shapes`
+    of anchors. None is all columns."""
+    width = len(layer.weight) // shapes
+    count = width if columns is None else len(columns)
+    # A GPU's fast kernels need a multiple of 8 channels. cuDNN also plans anew for each number of
+    # them, so a choice of columns, which changes with every batch, is rounded up further.
+    spare = 0 if x.is_cpu else -count % (8 if columns is None else 32)
+    if columns is None and not spare:
+        return by_anchor(layer(x), width)
+    rows = torch.arange(shapes * width, device=x.device).view(shapes, width)
+    rows = F.pad(rows if columns is None else rows[:, columns], (0, spare)).flatten()
+    logits = convolve(x, layer.weight.index_select(0, rows), layer.bias.index_select(0, rows))
+    return by_anchor(logits, count + spare)[..., :count]
 
 
 class Convolution(nn.Conv2d):

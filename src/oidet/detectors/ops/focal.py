@@ -1,6 +1,6 @@
-"""Focal loss over anchors × classes, with no dense targets and no dense temporaries."""
+"""Focal loss over anchors × classes, with no dense targets, in one sweep over the logits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,20 +10,41 @@ from torch.nn import functional as F
 from oidet.detectors.ops.assignment import chunk_elements
 
 
+def sweep(
+    logits: Tensor, background: Tensor, classes: Tensor | None, gamma: float | Tensor
+) -> tuple[Tensor, Tensor]:
+    """The background's summed loss and its gradient, which share most of their arithmetic.
+    Compiled, this is one kernel. Otherwise it goes by chunks, to keep its temporaries small."""
+    # Until the scaler has multiplied them, most slopes are too small for float16.
+    kind = torch.float32 if logits.dtype == torch.float16 else logits.dtype
+    if torch.compiler.is_compiling():
+        losses, slopes = _terms(logits, classes, gamma)
+        return (losses * background).sum(), (slopes * background[..., None]).to(kind)
+    sums, gradient = [], logits.new_empty(logits.shape, dtype=kind)
+    for rows in _chunks(logits):
+        losses, slopes = _terms(logits[:, rows], classes, gamma)
+        torch.mul(slopes, background[:, rows, None], out=gradient[:, rows])
+        sums.append(losses)
+    return torch.cat(sums, dim=1).mul_(background).sum(), gradient
+
+
 def background_loss(
     logits: Tensor,
     background: Tensor,
     classes: Tensor | None,
     foreground: Tensor,
     gamma: float | Tensor,
+    sweep: Callable[..., tuple[Tensor, Tensor]] = sweep,
 ) -> tuple[Tensor, Tensor]:
     """The summed loss of the `background` anchors, and the logits of the `foreground` ones.
 
-    `logits` is (B, A, K), `background` a (B, A) mask, `classes` (B, K) weights or None for 1,
+    `logits` is (B, A, K), `background` (B, A) weights, `classes` (B, K) weights or None for 1,
     and `foreground` indexes B × A. Taking its rows here lets both gradients share one buffer.
     `gamma` is one exponent, or one for each class.
     """
-    return _Background.apply(logits, background, classes, foreground, gamma)
+    with torch.no_grad():
+        loss, gradient = sweep(logits.detach(), background, classes, gamma)
+    return _KnownGradient.apply(logits, loss, gradient, foreground)
 
 
 @torch.no_grad()
@@ -42,41 +63,30 @@ def slope(logits: Tensor, gamma: float | Tensor) -> Tensor:
     return F.softplus(logits).mul_(gamma).lerp_(p.new_ones(()), p).mul_(p.pow_(gamma))
 
 
-class _Background(torch.autograd.Function):
-    """With p = sigmoid(x), a negative costs p ** gamma × softplus(x), before it is weighted."""
+def _terms(logits: Tensor, classes: Tensor | None, gamma: float | Tensor) -> tuple[Tensor, Tensor]:
+    """Each anchor's loss, and each logit's `slope`. With p = sigmoid(x), a negative costs
+    p ** gamma × softplus(x)."""
+    x = logits.float()
+    p = x.sigmoid()
+    focus = p.pow(gamma) if classes is None else p.pow(gamma).mul_(classes[:, None])
+    losses = F.softplus(x).mul_(focus)
+    return losses.sum(dim=2), losses.mul_(gamma).lerp_(focus, p)
 
+
+class _KnownGradient(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        logits: Tensor,
-        background: Tensor,
-        classes: Tensor | None,
-        foreground: Tensor,
-        gamma: float | Tensor,
+        ctx: Any, logits: Tensor, loss: Tensor, gradient: Tensor, foreground: Tensor
     ) -> tuple[Tensor, Tensor]:
-        ctx.gamma = gamma
-        ctx.save_for_backward(logits, background, classes, foreground)
-        sums = []
-        for rows in _chunks(logits):
-            x = logits[:, rows].float()
-            loss = x.sigmoid().pow_(gamma).mul_(F.softplus(x))
-            if classes is not None:
-                loss.mul_(classes[:, None])
-            sums.append(loss.sum(dim=2).mul_(background[:, rows]).sum())
-        return torch.stack(sums).sum(), logits.flatten(0, 1)[foreground].float()
+        ctx.save_for_backward(gradient, foreground)
+        return loss.clone(), logits.flatten(0, 1)[foreground].float()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None, None]:
-        logits, background, classes, foreground = ctx.saved_tensors
-        weight = (background * gradients[0])[..., None]
-        gradient = torch.empty_like(logits, memory_format=torch.contiguous_format)
-        for rows in _chunks(logits):
-            slopes = slope(logits[:, rows].float(), ctx.gamma)
-            if classes is not None:
-                slopes.mul_(classes[:, None])
-            torch.mul(slopes, weight[:, rows], out=gradient[:, rows])
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+        gradient, foreground = ctx.saved_tensors
+        gradient = gradient * gradients[0]
         gradient.flatten(0, 1).index_add_(0, foreground, gradients[1].to(gradient.dtype))
-        return gradient, None, None, None, None
+        return gradient, None, None, None
 
 
 def _chunks(logits: Tensor) -> Iterator[slice]:

@@ -9,6 +9,7 @@ from torchvision.ops import roi_align
 
 from oidet.detectors.ops.feature_table import FeatureTable
 from oidet.detectors.ops.geometry import area
+from oidet.detectors.ops.rows import true_rows
 
 SIZE = 7
 
@@ -22,9 +23,9 @@ def levels_of(boxes: Tensor, strides: list[int]) -> Tensor:
 def pool(features: list[Tensor], strides: list[int], boxes: Tensor) -> Tensor:
     """(B, R, 4) boxes give (B × R, channels, 7, 7), by torchvision's kernel."""
     image = torch.arange(len(boxes), device=boxes.device)[:, None, None] + 0 * boxes[..., :1]
-    rois = torch.cat([image, boxes], dim=2).flatten(0, 1)
+    rois = torch.cat([image, boxes], dim=2).flatten(0, 1).nan_to_num()
     level = levels_of(rois[:, 1:], strides)
-    rows = [(level == number).nonzero()[:, 0] for number in range(len(strides))]
+    rows = true_rows([level == number for number in range(len(strides))])
     pooled = [
         roi_align(feature.float(), rois[chosen], SIZE, 1 / stride, sampling_ratio=0, aligned=True)
         for feature, stride, chosen in zip(features, strides, rows, strict=False)
@@ -93,6 +94,6 @@ class _WeightedSums(torch.autograd.Function):
 
 
 def sum_bags(rows: Tensor, index: Tensor, weight: Tensor, bag: Tensor, bags: int) -> Tensor:
-    sizes = torch.bincount(bag, minlength=bags)
-    starts = sizes.cumsum(0) - sizes
+    """`bag` must be sorted."""
+    starts = torch.searchsorted(bag.contiguous(), torch.arange(bags, device=bag.device))
     return F.embedding_bag(index, rows, starts, mode="sum", per_sample_weights=weight)

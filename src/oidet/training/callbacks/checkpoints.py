@@ -33,10 +33,10 @@ class Checkpoints(pl.callbacks.Checkpoint):
         self.saved_step, self.saved_at = trainer.global_step, time.monotonic()
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: Any, optimizer: Any) -> None:
-        pl_module.votes["save"] = time.monotonic() - self.saved_at >= 60 * self.minutes
+        pl_module.ledger.votes["save"] = time.monotonic() - self.saved_at >= 60 * self.minutes
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
-        if pl_module.tally["save"] or trainer.is_last_batch:
+        if pl_module.ledger.tally["save"] or trainer.is_last_batch:
             self.save(trainer)
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -42,8 +42,9 @@ class ProgressLines(pl.Callback):
         self.validating, self.batches = (time.monotonic(), 0), 0
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
-        if self._due(trainer) or (trainer.global_step == trainer.max_steps):
-            figures = trainer.callback_metrics
+        figures = trainer.callback_metrics  # on a GPU, there are none before the log's first row
+        due = self._due(trainer) or trainer.global_step == trainer.max_steps
+        if due and "train/loss" in figures:
             losses = {k[11:]: v for k, v in figures.items() if k.startswith("train/loss_")}
             parts = " ".join(f"{name} {value:.2f}" for name, value in losses.items())
             speed = f"{figures['train/images_per_second']:.3g} images/s"

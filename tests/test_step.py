@@ -1,0 +1,275 @@
+"""The training step as a GPU would run it, checked without one."""
+
+import copy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+from helpers import ROOT, assert_same_weights, checkpoint, detector, history, settings, train
+from lightning_utilities import apply_to_collection
+from torch._dynamo.testing import CompileCounter
+from torch._subclasses import FakeTensor, FakeTensorMode
+
+import oidet
+from oidet.detectors.inputs import Targets, stack_images
+from oidet.detectors.ops.convolution import class_logits
+from oidet.training import passes
+from oidet.training.compiling import Compiled
+from oidet.training.module import DetectionModule
+
+sys.path.append(str(ROOT / "benchmarks"))
+from counts import counted, step_counts
+
+MODELS = ("faster_rcnn", "retinanet", "ssd")
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+UNSCORED = "trainer.limit_val_batches=0"
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """A function after which our code takes its branches for a GPU."""
+    return lambda: monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+
+
+def micro_batch(seed, width=96, height=96, boxes=2, images=2):
+    rng = np.random.default_rng(seed)
+    corners = rng.uniform(0, 30, (images, boxes, 1, 2)) + [[0], [1]] * rng.uniform(20, 34, 2)
+    targets = Targets(
+        torch.tensor(corners).float().flatten(2),
+        torch.tensor(rng.integers(3, size=(images, boxes))),
+        torch.tensor([[[0.0, 0, 30, 30]]]).expand(images, seed % 2, 4),
+    )
+    return stack_images(rng.integers(256, size=(images, height, width, 3), dtype="u1"), 32), targets
+
+
+def outcome(network, *batches):
+    """The summed losses of these passes, the gradients, and the class loss's statistics."""
+    network.zero_grad()
+    network.loss.counted, total = None, 0
+    for seed, batch in enumerate(batches):
+        torch.manual_seed(seed)
+        total += torch.stack(list(network.losses(*batch).values()))
+    total.sum().backward()
+    gradients = [x.grad for x in network.parameters() if x.requires_grad]
+    return total.detach(), gradients, network.loss.counted
+
+
+def shared(batches):
+    return passes.merged(*zip(*batches, strict=True), range(len(batches)))
+
+
+@pytest.mark.parametrize(("model", "most"), [("faster_rcnn", 3), ("retinanet", 1), ("ssd", 0)])
+def test_a_gpus_branches_seldom_wait_and_learn_what_the_cpus_do(model, most, as_on_a_gpu):
+    network = detector(model).network
+    expected = outcome(network, micro_batch(1))
+    as_on_a_gpu()
+    batch = micro_batch(1)
+    with counted() as count:
+        found = outcome(network, batch)
+    assert count.waits.total() == most, count.waits
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_training_through_torchvisions_roi_align_gives_the_same_weights(small, as_on_a_gpu):
+    options = (UNSCORED, "trainer.max_steps=3", "recipe.optimizer=sgd", "recipe.warmup_steps=0")
+    train(small, "cpu", *options, "trainer.log_every_n_steps=2")
+    as_on_a_gpu()
+    train(small, "gpu", *options, "trainer.log_every_n_steps=2")
+    assert_same_weights("cpu", "gpu", tolerance=1e-4)
+    rows = [
+        [(x["step"], pytest.approx(x["train/loss"], 1e-3)) for x in history(run)]
+        for run in ("cpu", "gpu")
+    ]
+    assert rows[0] and [(step, loss.expected) for step, loss in rows[0]] == rows[1]
+
+
+def test_a_step_waits_only_for_a_row_of_the_log(small, as_on_a_gpu):
+    as_on_a_gpu()
+    options = ("model=ssd", "loss=eqlv2", "recipe.optimizer=sgd", "ema=0.9", "global_batch=4")
+    waits, marks = [], []
+    watch = pl.callbacks.LambdaCallback(
+        on_train_batch_start=lambda *_: marks.append(count.waits.total()),
+        on_train_batch_end=lambda *_: waits.append(count.waits.total() - marks[-1]),
+    )
+    flags = {"log_every_n_steps": 3, "limit_val_batches": 0, "callbacks": watch, **QUIET}
+    built = oidet.build(f"dataset.root={small}", "micro_batch=2", *options)
+    with counted() as count:
+        pl.Trainer(max_steps=5, accelerator="cpu", **flags).fit(*built)
+    assert list(map(bool, waits)) == [False, False, True, False, True]
+
+
+def test_a_step_that_is_not_finite_is_never_saved_though_nothing_waited_for_it(
+    small, as_on_a_gpu, monkeypatch, refusal
+):
+    as_on_a_gpu()
+    losses, ids = DetectionModule._losses, []
+
+    def poisoned(self, detector, batch):
+        ids.append(batch.ids)
+        factor = torch.nan if len(ids) == 6 else 1
+        return {name: x * factor for name, x in losses(self, detector, batch).items()}
+
+    monkeypatch.setattr(DetectionModule, "_losses", poisoned)
+    message = refusal("train", *settings(small, "run", "model=ssd", "checkpoint_minutes=0"))
+    assert f"not finite at step 2, on the images {', '.join(ids[5])}." in message
+    assert checkpoint("run")["global_step"] == 1
+
+    ids.clear()
+    saver = pl.callbacks.ModelCheckpoint("theirs", every_n_train_steps=4)
+    built = oidet.build(f"dataset.root={small}", "model=ssd", "global_batch=8", "micro_batch=2")
+    with pytest.raises(oidet.InputError, match="not finite at step 2"):
+        pl.Trainer(accelerator="cpu", max_steps=5, callbacks=saver, logger=False).fit(*built)
+    assert len(ids) == 16 and not list(Path().glob("theirs/*"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "faster_rcnn",
+        "faster_rcnn loss=eqlv2",
+        "retinanet",
+        "retinanet loss=efl",
+        "retinanet loss=softmax",
+        "ssd",
+    ],
+)
+def test_micro_batches_of_one_shape_lose_nothing_by_sharing_a_pass(options):
+    network = detector(*options.split(), "model.frozen=true").network
+    batches = [micro_batch(0, boxes=1), micro_batch(1, boxes=5), micro_batch(2, images=1)]
+    alone = outcome(network, *batches)
+    torch.testing.assert_close(outcome(network, shared(batches)), alone, rtol=1e-4, atol=1e-5)
+    as_one = outcome(network, shared(batches)[:2])[0]  # which a larger micro-batch would give
+    assert not torch.allclose(3 * as_one, alone[0], rtol=1e-4)
+
+
+def test_padding_changes_the_smaller_micro_batch_near_its_edge_only():
+    network = detector("retinanet", "model.frozen=true").network
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):  # as after training, zeros do not stay zeros
+            torch.nn.init.normal_(layer.bias)
+    batches = [micro_batch(0, width=448, height=64), micro_batch(2, width=512, height=64)]
+    together = network.features(shared(batches)[0])[0]
+    narrow, wide = (network.features(images)[0] for images, _ in batches)
+    differs = (together[:2, ..., :56] - narrow).abs().amax(dim=(0, 1, 2)) > 1e-4
+    assert differs[-1] and not differs[:28].any()
+    torch.testing.assert_close(together[2:], wide, rtol=0, atol=1e-4)
+    alone, found = outcome(network, *batches)[0], outcome(network, shared(batches))[0]
+    assert not found.equal(alone) and torch.allclose(found, alone, rtol=0.01)
+
+
+def test_a_run_that_shares_passes_resumes_and_skips_what_it_cannot_read(copied):
+    for photo in sorted((copied / "OpenImages/train").iterdir())[::2]:
+        photo.unlink()
+    options = (UNSCORED, "model.long_side=null", "model.frozen=true", "recipe.optimizer=sgd")
+    options += ("micro_batch=1", "global_batch=4", "recipe.warmup_steps=0")
+    alone = train(copied, "alone", *options, "trainer.max_steps=3")
+    for run, steps in (("whole", 3), ("pieces", 1), ("pieces", 3)):
+        result = train(
+            copied, run, *options, f"trainer.max_steps={steps}", "micro_batches_per_pass=3"
+        )
+    assert_same_weights("whole", "pieces")
+    assert_same_weights("whole", "alone", tolerance=1e-6)
+    assert result["training"]["unreadable"] == alone["training"]["unreadable"] != {}
+
+
+def test_which_models_share_passes(small, monkeypatch, refusal):
+    class Mine(oidet.Softmax):
+        pass
+
+    def chosen(network, micro_batch=2, accumulation=4):
+        return passes.micro_batches_per_pass(
+            "auto", network, micro_batch, accumulation, torch.device("cpu")
+        )
+
+    ours = detector("faster_rcnn", "model.frozen=true", "model.long_side=1024").network
+    assert chosen(ours) == 1
+    monkeypatch.setattr(passes, "_gpu_bytes", lambda _: 80e9)
+    assert [chosen(ours), chosen(ours, 2, 6), chosen(ours, 4), chosen(ours, 16)] == [4, 3, 2, 1]
+    assert chosen(oidet.FasterRCNN(3, "tiny", Mine())) == 1
+    for option, cause in [
+        ("model.frozen=false", "BatchNorm"),
+        ("loss=seesaw", "seesaw"),
+        ("micro_batches_per_pass=0", "is 0"),
+    ]:
+        options = settings(small, "run", "model.frozen=true", "micro_batches_per_pass=2", option)
+        assert cause in refusal("train", *options) and not Path("run").exists()
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_shared_pass_needs_a_third_of_the_operations_in_the_published_recipe(model):
+    alone, together = (step_counts(model, n)["operations_per_image"] for n in (1, 4))
+    assert together < alone / 3
+
+
+@pytest.mark.parametrize(("columns", "channels"), [(None, 24), (torch.tensor([4, 0, 2]), 96)])
+def test_class_channels_are_padded_on_a_gpu(columns, channels, as_on_a_gpu):
+    layer, x = torch.nn.Conv2d(4, 15, 3, padding=1), torch.randn(2, 4, 5, 6)
+    x = x.contiguous(memory_format=torch.channels_last)
+    plain = class_logits(layer, x, 3, columns)
+    as_on_a_gpu()
+    padded = class_logits(layer, x, 3, columns)
+    torch.testing.assert_close(padded, plain)
+    assert 3 * padded.stride(1) == channels
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *MODELS,
+        *(f"faster_rcnn loss={x}" for x in ("focal", "federated", "eqlv2", "seesaw", "efl")),
+        *(f"retinanet loss={x}" for x in ("softmax", "federated", "eqlv2", "efl")),
+        "faster_rcnn model.head=probe",
+        "faster_rcnn model.head=tsd",
+        "faster_rcnn model.backbone=timm:test_vit model.backbone_weights=none",
+    ],
+)
+def test_no_tensor_stays_on_the_cpu(options, small, monkeypatch):
+    monkeypatch.delattr(FakeTensor, "tolist")  # so that `counted` makes its values up
+    model, *more = options.split()
+    module, data = oidet.build(f"dataset.root={small}", f"model={model}", *more)
+    data.open(module.detector, training=True)
+    batch = data.pipeline.batch(*data.pipeline.load([0, 1]), np.random.default_rng(0))
+    network, mode = module.detector.network, FakeTensorMode(allow_non_fake_inputs=True)
+
+    def moved(x):
+        with mode:
+            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda")
+
+    for layer in network.modules():
+        for held in (layer._parameters, layer._buffers):
+            held |= {name: moved(x) for name, x in held.items() if x is not None}
+    images, targets = apply_to_collection(batch[:2], torch.Tensor, moved)
+    with mode, counted(pretend=True):
+        losses = network.losses(images, targets)
+        assert all(x.is_cuda for x in losses.values())
+        found = network.eval().candidates(images, 0.05)
+        assert all(x.is_cuda for x in found[0])
+
+
+def test_compiling_needs_few_graphs_for_many_shapes_and_leaves_the_network_alone(monkeypatch):
+    backend, compile = CompileCounter(), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda method: compile(method, backend=backend))
+    network = detector("retinanet", "model.frozen=true", "model.head_convs=1").network
+    compiled, graphs = Compiled(network), []
+    for size in [(160, 160), (192, 224), (224, 192), (160, 256), (288, 160), (256, 256)]:
+        batch = micro_batch(0, *size)
+        with compiled.in_use():
+            found = outcome(network, batch)
+        graphs.append(backend.frame_count)
+    torch.testing.assert_close(found, outcome(copy.deepcopy(network), batch))
+    torch._dynamo.reset()
+    assert graphs[0] >= 3 and graphs[1] == graphs[-1] <= 8, graphs
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("model", MODELS)
+def test_a_gpu_learns_the_same_when_it_shares_and_compiles_its_passes(model, small):
+    options = (f"model={model}", "model.frozen=true", "model.long_side=null", UNSCORED)
+    options += ("trainer.accelerator=cuda", "trainer.precision=32", "trainer.max_steps=2")
+    options += ("recipe.optimizer=sgd", "recipe.warmup_steps=0")
+    train(small, "plain", *options, "micro_batches_per_pass=1")
+    train(small, "quick", *options, "micro_batches_per_pass=4", "compile=true")
+    assert_same_weights("plain", "quick", tolerance=1e-3)
