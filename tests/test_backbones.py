@@ -147,7 +147,8 @@ def test_a_backbone_that_trains_loads_without_gradients(vit, small, oidet_comman
     assert "starts from random weights, but has a learning rate of its own" in printed
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
-            assert len(oidet.load("run", "cpu").predict([np.zeros((64, 64, 3), np.uint8)])) == 1
+            found = oidet.load("run", "cpu").predict([np.zeros((64, 64, 3), np.uint8)])
+        assert set(found.ImageID) == {"image0"}
 
 
 def test_the_backbone_learns_more_slowly_layer_by_layer(vit, small):
