@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torchvision.models.resnet import Bottleneck
 
+from oidet.detectors.backbones.folding import FixedStatisticsNorm, FoldingBottleneck
 from oidet.detectors.ops import convolution, winograd
 
 
@@ -50,3 +52,20 @@ def test_a_rerouted_layer_computes_what_it_did(form, rerouted):
     assert isinstance(layer, convolution.Convolution) == rerouted
     after = with_gradients(layer(x), [x, *layer.parameters()])
     torch.testing.assert_close(after, before, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("norm", [FixedStatisticsNorm, nn.BatchNorm2d])
+def test_a_folding_block_computes_what_torchvisions_does(stride, norm):
+    torch.manual_seed(0)
+    shortcut = nn.Sequential(nn.Conv2d(16, 16, 1, 2, bias=False), norm(16)) if stride > 1 else None
+    block = FoldingBottleneck(16, 4, stride, shortcut, norm_layer=norm)
+    for layer in block.modules():
+        if isinstance(layer, norm):
+            for values in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+                nn.init.uniform_(values, 0.1, 1)
+    inputs = [torch.randn(2, 16, 9, 8, requires_grad=True), *block.parameters()]
+    ours, theirs = block(inputs[0]), Bottleneck.forward(block, inputs[0])
+    torch.testing.assert_close(
+        with_gradients(ours, inputs), with_gradients(theirs, inputs), rtol=1e-4, atol=1e-4
+    )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from oidet.detectors.backbones.resnet import FixedStatisticsNorm
+from oidet.detectors.backbones.folding import FixedStatisticsNorm
 from oidet.detectors.inputs import Images, Targets
 from oidet.detectors.networks.base import Network
 from oidet.detectors.ops.sharing import MicroBatch, Sharing

@@ -2,20 +2,13 @@
 and which BatchNorm they use, when they are given no weights."""
 
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torchvision.models import resnet18, resnet50
+from torchvision.models import ResNet, resnet18
 from torchvision.models.resnet import BasicBlock
 from torchvision.ops import Conv2dNormActivation
 
 from oidet.detectors.backbones.base import Backbone
+from oidet.detectors.backbones.folding import FixedStatisticsNorm, FoldingBottleneck
 from oidet.detectors.io.weights import load_exactly
-
-
-class FixedStatisticsNorm(nn.BatchNorm2d):
-    """BatchNorm whose scale and shift train while its mean and variance stay."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias)
 
 
 class ResNet50(Backbone):
@@ -43,7 +36,8 @@ class ResNet50(Backbone):
         load_exactly(self, {k: v for k, v in weights.items() if not k.startswith("fc.")})
 
     def _layers(self, norm: type[nn.BatchNorm2d]) -> list[tuple[str, nn.Module]]:
-        return list(resnet50(norm_layer=norm, zero_init_residual=True).named_children())[:-2]
+        whole = ResNet(FoldingBottleneck, [3, 4, 6, 3], norm_layer=norm, zero_init_residual=True)
+        return list(whole.named_children())[:-2]
 
 
 class ResNet18(ResNet50):

@@ -17,8 +17,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) ->
     back as on the way forward. So a layer that learns leaves it at a smaller size than others do.
     """
     learns = torch.is_grad_enabled() and weight.requires_grad
-    channels, cells = (64, 512) if learns else (128, 2048)
-    if _is_plain_cpu_work(x) and min(weight.shape[:2]) >= channels and x[0, 0].numel() >= cells:
+    channels, cells = (64, 512) if learns else (128, 1024)
+    if is_plain_cpu_work(x) and min(weight.shape[:2]) >= channels and x[0, 0].numel() >= cells:
         if stride == 1:
             return winograd(x, weight, bias)
         if learns:
@@ -57,7 +57,7 @@ def reroute(network: nn.Module) -> None:
                 layer.__class__ = Convolution
 
 
-def _is_plain_cpu_work(x: Tensor) -> bool:
+def is_plain_cpu_work(x: Tensor) -> bool:
     if not x.is_cpu or torch.jit.is_tracing() or torch.compiler.is_compiling():
         return False
     return x.dtype == torch.float32 and x.ndim == 4 and not torch.is_autocast_enabled("cpu")
