@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from measuring import ratios, save, with_range
-from train_step import annotate, draw_photos
+from photo_workload import annotate, draw_photos
 
 from oidet.cli.assembly import Assembly
 from oidet.cli.settings import Settings

@@ -11,16 +11,15 @@ import tempfile
 import time
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import cv2
 import numpy as np
-from measuring import measure, save
-from workload import scattered, taxonomy
+from measuring import OIDET, measure, save, with_range
+from photo_workload import annotate, draw_photos, write_coco
 
-from oidet.annotations import PRESENT, Annotations, Boxes, Labels, as_bytes
 from oidet.data.photo_source import PhotoSource
 from oidet.reports.console import print_table
 from oidet.threads import CORES
@@ -28,33 +27,7 @@ from oidet.threads import CORES
 MODELS = ("retinanet", "faster_rcnn", "ssd")
 
 
-def draw_photos(folder: Path) -> None:
-    """1024 × 768 and about 300 kB, like Open Images'."""
-    rng = np.random.default_rng(0)
-    for number in range(16):
-        smooth = cv2.resize(
-            rng.uniform(0, 255, (24, 32, 3)), (1024, 768), interpolation=cv2.INTER_CUBIC
-        )
-        pixels = (smooth + rng.normal(0, 8, (768, 1024, 1))).clip(0, 255).astype(np.uint8)
-        cv2.imwrite(str(folder / f"{number}.jpg"), pixels, [cv2.IMWRITE_JPEG_QUALITY, 90])
-
-
-def annotate(photos: PhotoSource) -> Annotations:
-    """8 boxes of 3 classes on each photo, and 12 verified classes."""
-    rng, files, classes = np.random.default_rng(0), photos.files(), taxonomy()
-    verified = rng.integers(0, len(classes), (len(files), 12))
-    image, owner = np.arange(len(files)).repeat(8), np.arange(len(files)).repeat(12)
-    boxes = Boxes(
-        image,
-        verified[image, rng.integers(0, 3, len(image))],
-        scattered(rng, len(image)),
-        0 * image,
-    )
-    labels = Labels(owner, verified.ravel(), np.tile(np.arange(12) < 3, len(files)) * PRESENT)
-    return Annotations.from_rows(classes, as_bytes(files), boxes, labels, as_bytes(files))
-
-
-def contend(args: Namespace, model: str, contender: str) -> dict[str, float]:
+def contend(args: Namespace, model: str, contender: str) -> dict[str, Any]:
     """Runs in the child process."""
     import torch
     from lightning_fabric.utilities import move_data_to_device
@@ -63,6 +36,7 @@ def contend(args: Namespace, model: str, contender: str) -> dict[str, float]:
     from oidet.cli.assembly import Assembly
     from oidet.cli.settings import Settings
     from oidet.training.batches import Pipeline, TrainingBatches
+    from oidet.training.compiling import Compiled
     from oidet.training.loaders import Loader
 
     loss = "federated" if "federated" in contender else "standard"
@@ -73,16 +47,9 @@ def contend(args: Namespace, model: str, contender: str) -> dict[str, float]:
     ours = run.model(split.classes, [])
     input_size, extra = ours.network.input_size, ours.loss.extra_targets
     pipeline = Pipeline(split, photos, input_size, "keep", run.data.transforms, extra)
-
-    def batches(count: int) -> TrainingBatches:
-        return TrainingBatches(pipeline, np.resize(np.arange(len(split)), (count, 1, size)), 0, 0)
-
-    if contender == "loader":
-        torch.set_num_threads(1)
-        rate, _ = timed(
-            Loader(lambda: batches(400 // size), 400 // size, 1), lambda batch: None, 2, np.mean
-        )
-        return {"photos_per_second": size / rate}
+    per_pass, count = 4 if "shared" in contender else 1, args.warmup + args.steps
+    order = np.resize(np.arange(len(split)), (count, per_pass, size))
+    batches = TrainingBatches(pipeline, order, 0, 0, per_pass=per_pass)
 
     with torch.no_grad():  # three classes pass the threshold, so that NMS has work to do
         for layer, rows in list(ours.network.class_rows(len(split.classes)).items())[
@@ -97,6 +64,7 @@ def contend(args: Namespace, model: str, contender: str) -> dict[str, float]:
     if contender == "stock":
         optimiser.param_groups[0]["fused"] = None
     autocast = torch.autocast(device.type, torch.bfloat16, enabled="bf16" in contender)
+    compiled = Compiled(network).in_use if "compiled" in contender else nullcontext
 
     def infer(picture: np.ndarray) -> None:
         with torch.no_grad():
@@ -109,11 +77,12 @@ def contend(args: Namespace, model: str, contender: str) -> dict[str, float]:
     def step(batch: Any) -> None:
         batch = move_data_to_device(batch, device)
         optimiser.zero_grad()
-        with autocast:
+        with autocast, compiled():
             if contender == "stock":
                 losses = network(*stock_inputs(batch, first_label=model != "retinanet"))
             else:
-                losses = network.losses(batch.images, batch.targets)
+                sharing = [batch.sharing] if batch.sharing else []
+                losses = network.losses(batch.images, batch.targets, *sharing)
         total = sum(losses.values())
         total.backward()
         torch.nn.utils.clip_grad_norm_(
@@ -127,43 +96,55 @@ def contend(args: Namespace, model: str, contender: str) -> dict[str, float]:
             return torch.cuda.max_memory_allocated() / 1e9
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
-    figures, count = {}, args.warmup + args.steps
+    figures: dict[str, Any] = {"micro_batch": size}
     if contender in ("stock", "oidet"):
         network.eval()
         pictures = [
             input_size.resize(photos.load(split.file(i % len(split)))) for i in range(count)
         ]
-        figures = {"inference": 1 / timed(pictures, infer, args.warmup)[0], "inference_gb": peak()}
+        figures |= {"inference": timed(pictures, infer, args.warmup)[0], "inference_gb": peak()}
     network.train()
-    served = Loader(lambda: batches(count), count, args.workers, pin=device.type == "cuda")
+    served = Loader(lambda: batches, count, args.workers, pin=device.type == "cuda")
     seconds, waiting = timed(served, step, args.warmup)
-    return figures | {"training": size / seconds, "training_gb": peak(), "waiting": waiting}
+    each = [whole / (size * per_pass) for whole in seconds]
+    return figures | {"training": each, "training_gb": peak(), "waiting": waiting}
 
 
 def timed(
-    items: Iterable[Any],
-    work: Callable[[Any], None],
-    warmup: int,
-    average: Callable[..., Any] = median,
-) -> tuple[float, float]:
-    """Seconds for each item, and the share of them spent waiting for it."""
+    items: Iterable[Any], work: Callable[[Any], None], warmup: int
+) -> tuple[list[float], float]:
+    """Each item's seconds, and the share of them spent waiting for it."""
     totals, waits, last = [], [], time.perf_counter()
     for item in items:
         waits.append(time.perf_counter() - last)
         work(item)
         totals.append(time.perf_counter() - last)
         last += totals[-1]
-    return float(average(totals[warmup:])), sum(waits[warmup:]) / sum(totals[warmup:])
+    return totals[warmup:], sum(waits[warmup:]) / sum(totals[warmup:])
 
 
-def report(figures: dict[str, dict[str, dict[str, float]]]) -> None:
+def whole_command(args: Namespace, photos: Path, micro_batch: int) -> float:
+    """The seconds of `oidet train` with RetinaNet, for the steps and predictions that a contender
+    makes. It also reads a dataset, saves checkpoints, scores, and writes its report."""
+    count = args.warmup + args.steps
+    with tempfile.TemporaryDirectory() as root:
+        write_coco(photos, Path(root), {"train2017": count * micro_batch, "val2017": count})
+        data = ["dataset=coco", f"dataset.root={root}", f"run_dir={root}/run", "sampler=group"]
+        model = ["recipe=published", "model=retinanet", "model.backbone_weights=none"]
+        length = ["recipe.epochs=1", f"global_batch={micro_batch}", f"micro_batch={micro_batch}"]
+        where = [f"trainer.accelerator={args.device}", "trainer.devices=1"]
+        command = [*OIDET, "train", *data, *model, *length, *where, f"workers={args.workers}"]
+        return measure(command).seconds
+
+
+def report(figures: dict[str, dict[str, dict[str, Any]]]) -> None:
     for task in ("training", "inference"):
         rows = [
             [
                 model,
                 name,
-                f"{own[task]:.3g}",
-                f"{own[task] / entries['stock'][task]:.2f}×",
+                with_range([1 / seconds for seconds in own[task]], 3),
+                with_range([median(entries["stock"][task]) / x for x in own[task]], 2, "×"),
                 f"{own[f'{task}_gb']:.1f}",
                 f"{own[f'{task}_gb'] / entries['stock'][f'{task}_gb']:.2f}×",
                 *[f"{own['waiting']:.1%}"] * (task == "training"),
@@ -173,9 +154,7 @@ def report(figures: dict[str, dict[str, dict[str, float]]]) -> None:
             if task in own
         ]
         header = ["Model", "", "Images/s", "of stock", "Peak GB", "of stock", "Waiting for data"]
-        print_table(header[: len(rows[0])], rows, task.title(), left=2)
-    rates = [[model, f"{e['loader']['photos_per_second']:.0f}"] for model, e in figures.items()]
-    print_table(["Model", "Photos/s"], rates, "One loader worker")
+        print_table(header[: len(rows[0])], rows, f"{task.title()}: median and range", left=2)
 
 
 def main() -> None:
@@ -185,27 +164,41 @@ def main() -> None:
     add("--models", nargs="+", choices=MODELS, default=MODELS)
     add("--photos", type=Path, help="a folder of JPEGs; default: draw some")
     add("--batch", type=int, help="default: the recipe's micro-batch")
-    add("--steps", type=int, help="default: 3 on a CPU, 30 on a GPU")
+    add("--steps", type=int, help="default: 5 on a CPU, 30 on a GPU")
+    add("--compile", action="store_true", help="also time compile=true, which takes minutes more")
+    add("--whole", action="store_true", help="also time `oidet train` with RetinaNet as a process")
     add("--json", type=Path)
     add("--contender", nargs=2, help=SUPPRESS)
     args = parser.parse_args()
+    if args.whole and "retinanet" not in args.models:
+        parser.error("--whole needs retinanet among --models.")
     on_gpu = args.device != "cpu"
-    args.steps, args.warmup = args.steps or (30 if on_gpu else 3), 5 if on_gpu else 1
+    args.steps, args.warmup = args.steps or (30 if on_gpu else 5), 5 if on_gpu else 1
     args.workers = min(8, CORES - 1) if on_gpu else 0
     if args.contender:
         return print(json.dumps(contend(args, *args.contender)))
+    figures: dict[str, dict[str, dict[str, Any]]] = {}
+    whole = {}
     with tempfile.TemporaryDirectory() as scratch:
         if not args.photos:
             draw_photos(Path(scratch))
-        command = [sys.executable, *sys.argv, "--photos", args.photos or scratch, "--contender"]
-        figures = {}
+        photos = args.photos or Path(scratch)
+        command = [sys.executable, *sys.argv, "--photos", photos, "--contender"]
         for model in args.models:
             # As shipped, stock torchvision trains in float32, and oidet in bf16 on a GPU.
             names = ["stock", "oidet", *["oidet bf16"] * on_gpu]
-            names += [f"{names[-1]} federated"] * (model == "retinanet") + ["loader"]
-            figures[model] = {n: json.loads(measure([*command, model, n]).output) for n in names}
+            wanted = {"federated": model == "retinanet", "shared": on_gpu, "compiled": args.compile}
+            names += [f"{names[-1]} {more}" for more, asked in wanted.items() if asked]
+            costs = {name: measure([*command, model, name]) for name in names}
+            figures[model] = {name: json.loads(cost.output) for name, cost in costs.items()}
+            if args.whole and model == "retinanet":
+                ours = whole_command(args, photos, figures[model]["stock"]["micro_batch"])
+                whole = {"stock": costs["stock"].seconds, "oidet train": ours}
     report(figures)
-    save(args.json, {"device": args.device, **figures})
+    if whole:
+        rows = [[name, f"{x:.0f}", f"{whole['stock'] / x:.2f}×"] for name, x in whole.items()]
+        print_table(["", "Seconds", "Speed"], rows, "RetinaNet, from start to exit")
+    save(args.json, {"device": args.device, **figures, "whole": whole})
 
 
 if __name__ == "__main__":
