@@ -43,7 +43,10 @@ def merged(
     images: Sequence[Images], targets: Sequence[Targets], seeds: Sequence[int]
 ) -> tuple[Images, Targets, Sharing]:
     """Micro-batches as one batch, padded to the largest of them."""
-    own = [MicroBatch(*x.labels.shape, seed) for x, seed in zip(targets, seeds, strict=True)]
+    own = [
+        MicroBatch(len(x.labels), x.labels.shape[1], seed)
+        for x, seed in zip(targets, seeds, strict=True)
+    ]
     owner = torch.tensor([number for number, x in enumerate(own) for _ in range(x.images)])
     boxes, labels, regions, _ = zip(*targets, strict=True)
     return (

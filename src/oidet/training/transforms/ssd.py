@@ -143,8 +143,9 @@ def resized_window(
         pixels = colour(cv2.cvtColor(words.view(np.uint8), cv2.COLOR_RGBA2RGB))
         pixels = pixels.astype(np.float32, copy=False)
         pixels[~_within(pairs, picture.shape[0])] = pixels[:, beside] = MEAN
-        blended = _blend(*pixels.reshape(2, len(pairs) // 2, -1), down[strip, None])
-        inside[strip] = _blend(*np.hsplit(blended, 2), across).reshape(-1, len(x), 3)
+        upper, lower = pixels.reshape(2, len(pairs) // 2, -1)
+        left, right = np.hsplit(_blend(upper, lower, down[strip, None]), 2)
+        inside[strip] = _blend(left, right, across).reshape(-1, len(x), 3)
     return view
 
 
