@@ -172,6 +172,13 @@ def test_letter_case_parts_classes_only_on_request(oidet_command):
     assert pd.read_csv("f.csv").LabelName.tolist() == ["q", "Q", "Q"]
 
 
+def test_an_accent_stored_apart_from_its_letter_makes_no_new_class(oidet_command):
+    write("a.csv", HEADER + "p,caf\u00e9,0.8,0,0,1,1\n")
+    write("b.csv", HEADER + "p,cafe\u0301,0.4,0,0,1,1\n")
+    oidet_command("fuse", "a.csv", "b.csv", "--out=f.csv")
+    assert pd.read_csv("f.csv").Score.tolist() == pytest.approx([0.6])
+
+
 def test_the_result_keeps_the_form_of_its_inputs(oidet_command):
     a, b = models = [model(0), model(1)]
     expected = plainly(models, [1, 1])

@@ -1,5 +1,6 @@
 """The classes of a dataset or a model, and their hierarchy."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -17,8 +18,9 @@ MAX_CLASSES = 32_000  # class indices are int16
 
 
 def spelling(text: str) -> str:
-    """What is left of an id or a name when letter case and word separators are set aside."""
-    return " ".join(text.casefold().replace("_", " ").split())
+    """What is left of an id or a name when letter case and word separators are set aside, and
+    whether an accent is stored apart from its letter, as macOS does."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().replace("_", " ").split())
 
 
 def respellings(names: Iterable[str]) -> list[list[str]]:
