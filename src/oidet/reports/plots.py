@@ -64,7 +64,7 @@ def side_by_side(comparison: Comparison) -> Figure:
             colour = "0.35" if not found or not clear else "C0" if found.value > 0 else "C3"
             if found:
                 ends = baseline + 100 * np.array([found.low, found.high])
-                axes.plot(ends, [place, place], color=colour, linewidth=6, alpha=0.3)
+                axes.hlines(place, *ends, color=colour, linewidth=6, alpha=0.3)
             axes.plot(scores, np.full(len(scores), place), "|", color=colour)
             axes.plot(scores.mean(), place, "o", color=colour)
             mean = axes.text(scores.mean(), place - 0.22, f"{scores.mean():.1f}", ha="center")
