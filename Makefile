@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-cluster lint docs gpu-check
+.PHONY: demo test test-slow test-cluster lint docs gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/python train.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not cluster and not docs"
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow and not cluster and not docs"
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 test-cluster: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m cluster

@@ -21,6 +21,7 @@ from helpers import (
 
 from oidet.training.module import DetectionModule
 
+pytestmark = pytest.mark.slow
 RUN = ("trainer.max_steps=4", "trainer.limit_val_batches=1", "checkpoint_minutes=0")
 
 

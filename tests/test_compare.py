@@ -113,6 +113,7 @@ def test_refusals(sweep, refusal):
     assert "each of them once" in refusal("compare", "other", "--arm", "x", "other", "other")
 
 
+@pytest.mark.slow
 def test_a_sweep_ends_with_the_table_that_compare_gives(small, trained, oidet_command):
     short = (
         "trainer.max_steps=1",

@@ -35,6 +35,7 @@ def aps(truth, source, protocol):
     return {c.id: c.ap for c in summarise(truth, match(truth, found, rules), rules).classes}
 
 
+@pytest.mark.slow
 def test_the_toy_set(tmp_path):
     dataset = Dataset("toy", "toy")
     split = dataset.training(labels=True)

@@ -38,6 +38,7 @@ def run(site):
     return run
 
 
+@pytest.mark.slow
 def test_each_of_the_nine_parts_alters_the_result(run, site, small):
     assert str(site) in run("-c", "import oidet.cli.config as c; print(c.CONF)")
     shutil.copytree(small, "data/toy")
@@ -54,6 +55,7 @@ def test_each_of_the_nine_parts_alters_the_result(run, site, small):
     assert Path("runs/nothing/report.html").exists()
 
 
+@pytest.mark.slow
 def test_all_nine_from_a_config_and_then_only_with_trust(run, site):
     oidet = site / "bin/oidet"
     options = ("trainer.max_steps=60", "recipe.warmup_steps=5", "run_dir=run", *SHORT[2:])

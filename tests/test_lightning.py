@@ -38,6 +38,7 @@ def stock(**flags):
     return pl.Trainer(accelerator="cpu", enable_progress_bar=False, **flags)
 
 
+@pytest.mark.slow
 def test_a_stock_trainer_gives_the_commands_weights(small):
     train(small, "run", f"trainer.max_steps={STEPS}", "ema=0.9")
     module, data = oidet.build(*sized(small), "ema=0.9")
@@ -59,6 +60,7 @@ def test_a_stock_trainer_gives_the_commands_weights(small):
     torch.testing.assert_close(again.state_dict(), checkpoint("run")["state_dict"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_stock_trainer_gives_the_commands_weights_on_two_ranks(small):
     Path("stock.py").write_text(f"""
 import oidet, pytorch_lightning as pl

@@ -103,6 +103,7 @@ def test_losses(case, reference, device):
     assert ours == pytest.approx(case[1]["losses"], rel=1e-4, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_import_then_predict_on_photos(case, reference, tmp_path):
     paths = {name: reference / "photos" / "images" / f"{name}.jpg" for name in case[1]["photos"]}
     main(["predict", str(case[0]), *map(str, paths.values()), "--out", str(tmp_path / "out.csv")])

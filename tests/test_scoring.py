@@ -97,6 +97,7 @@ def be_a_rank(rank, ranks, port, backend):
 
 
 @pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.cuda)])
+@pytest.mark.slow
 def test_the_number_of_ranks_does_not_matter(backend):
     ranks, port = 3 if backend == "gloo" else min(3, torch.cuda.device_count()), free_port()
     processes = [start([sys.executable, __file__, r, ranks, port, backend]) for r in range(ranks)]

@@ -73,6 +73,7 @@ CHANGES = [
 
 
 @pytest.mark.parametrize(("base", "changes"), CHANGES, ids=[changes[0] for _, changes in CHANGES])
+@pytest.mark.slow
 def test_every_option_changes_the_result(base, changes, small):
     outcomes = {change: outcome(small, *base.split(), *change.split()) for change in ["", *changes]}
     alike = [change for change, own in outcomes.items() if list(outcomes.values()).count(own) > 1]
@@ -166,6 +167,7 @@ def test_a_users_parts_resume_exactly(small, mine):
     assert rates[1] / rates[0] == pytest.approx(0.01 / (2e-3 * 0.5**0.5))
 
 
+@pytest.mark.slow
 def test_a_losss_state_does_not_depend_on_the_ranks(small, mine):
     options = (*OWN[1:], "trainer.max_steps=3", "model.frozen=true", "recipe.optimizer=sgd")
     train(small, "one", *options)
@@ -240,6 +242,7 @@ def test_functions_and_objects_that_differ_are_different_runs():
     assert describe(lambda *_: 1) != describe(lambda *_: 2)
 
 
+@pytest.mark.slow
 def test_a_script_may_train_twice_on_two_ranks_with_a_loss_that_meets_no_photo(copied):
     for photo in sorted((copied / "OpenImages/train").iterdir())[::2]:
         photo.unlink()

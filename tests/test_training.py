@@ -88,6 +88,7 @@ def test_a_split_without_boxes_gets_a_submission(trained, copied, oidet_command)
     assert official == pytest.approx(metrics(trained)["protocols"]["official"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_each_epoch_has_its_own_order_through_a_resume_with_workers(small, seen):
     options = ("sampler=group", "workers=1", "trainer.limit_val_batches=0", "ema=0.9")
     train(small, "whole", "trainer.max_epochs=2", *options)
