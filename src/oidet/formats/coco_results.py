@@ -21,7 +21,7 @@ from oidet.formats.delimited import opened
 from oidet.formats.image_names import as_text
 from oidet.formats.json_file import read_json
 from oidet.formats.table import Table
-from oidet.threads import prefetched
+from oidet.threads import keep_freed_memory, prefetched
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +65,7 @@ def result_pieces(path: Path) -> Iterator[Results]:
     """The file as consecutive tables, at least one, whose text columns are named as in the file.
     Their boxes are as written, and are yet to go through `corners_from_sides`."""
     name, done = str(path), 0
+    keep_freed_memory()
 
     def parse(block: bytes) -> tuple[bytes, Results | None]:
         return block, _regular_piece(name, block)

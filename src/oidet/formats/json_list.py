@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from oidet.formats import delimited
 
-BLOCK_BYTES = 4 << 20
+BLOCK_BYTES = 8 << 20
 _MAX_ENTRY_BYTES = 1 << 16
 _START = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*(?=\{)")
 _BETWEEN = re.compile(rb"\}\s*(,\s*)\{")

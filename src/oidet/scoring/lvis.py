@@ -33,8 +33,8 @@ def lvis_result(
     """Score `detections` against the true boxes on `images`, by default all."""
     images = np.arange(len(truth)) if images is None else images
     truth = _as_scored(truth)
-    usual = best_of_each(detections.image, detections.score, PER_IMAGE)
-    fixed = best_of_each(detections.label, detections.score, PER_CLASS)
+    limits = (detections.image, PER_IMAGE), (detections.label, PER_CLASS)
+    usual, fixed = prefetched(lambda by: best_of_each(by[0], detections.score, by[1]), limits)
     outcomes, classes = _outcomes(truth, detections, usual | fixed), []
     figures: list[list[dict[str, float]]] = [[], []]
     for label, own, boxes in coco.by_class(truth, outcomes, images):
