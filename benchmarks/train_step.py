@@ -13,11 +13,10 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
-from measuring import OIDET, measure, save, with_range
+from measuring import OIDET, measure, ratios, save, with_range
 from photo_workload import annotate, draw_photos, write_coco
 
 from oidet.data.photo_source import PhotoSource
@@ -25,6 +24,15 @@ from oidet.reports.console import print_table
 from oidet.threads import CORES
 
 MODELS = ("retinanet", "faster_rcnn", "ssd")
+
+
+def opened_up(module: Any) -> Any:
+    """A new ResNet's residual branches are scaled by zero. Their gradients then fall below the
+    smallest normal float, on which some processors are far slower than on a pretrained one's."""
+    for name, weights in module.named_parameters():
+        if name.endswith("bn3.weight"):
+            weights.data.fill_(0.2)
+    return module
 
 
 def contend(args: Namespace, model: str, contender: str) -> dict[str, Any]:
@@ -44,7 +52,7 @@ def contend(args: Namespace, model: str, contender: str) -> dict[str, Any]:
     size, photos = args.batch or run.data.batching.micro_batch, PhotoSource(args.photos)
     split, device = annotate(photos), torch.device(args.device)
     torch.manual_seed(0)
-    ours = run.model(split.classes, [])
+    ours = opened_up(run.model(split.classes, []))
     input_size, extra = ours.network.input_size, ours.loss.extra_targets
     pipeline = Pipeline(split, photos, input_size, "keep", run.data.transforms, extra)
     per_pass, count = 4 if "shared" in contender else 1, args.warmup + args.steps
@@ -126,11 +134,16 @@ def timed(
 def whole_command(args: Namespace, photos: Path, micro_batch: int) -> float:
     """The seconds of `oidet train` with RetinaNet, for the steps and predictions that a contender
     makes. It also reads a dataset, saves checkpoints, scores, and writes its report."""
+    import torch
+
+    from oidet.detectors.backbones.resnet import ResNet50
+
     count = args.warmup + args.steps
     with tempfile.TemporaryDirectory() as root:
+        torch.save(opened_up(ResNet50()).state_dict(), weights := f"{root}/resnet50.pth")
         write_coco(photos, Path(root), {"train2017": count * micro_batch, "val2017": count})
         data = ["dataset=coco", f"dataset.root={root}", f"run_dir={root}/run", "sampler=group"]
-        model = ["recipe=published", "model=retinanet", "model.backbone_weights=none"]
+        model = ["recipe=published", "model=retinanet", f"model.backbone_weights={weights}"]
         length = ["recipe.epochs=1", f"global_batch={micro_batch}", f"micro_batch={micro_batch}"]
         where = [f"trainer.accelerator={args.device}", "trainer.devices=1"]
         command = [*OIDET, "train", *data, *model, *length, *where, f"workers={args.workers}"]
@@ -144,7 +157,7 @@ def report(figures: dict[str, dict[str, dict[str, Any]]]) -> None:
                 model,
                 name,
                 with_range([1 / seconds for seconds in own[task]], 3),
-                with_range([median(entries["stock"][task]) / x for x in own[task]], 2, "×"),
+                ratios(entries["stock"][task], own[task], 2),
                 f"{own[f'{task}_gb']:.1f}",
                 f"{own[f'{task}_gb'] / entries['stock'][f'{task}_gb']:.2f}×",
                 *[f"{own['waiting']:.1%}"] * (task == "training"),
