@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from exports import boxes_of, coco_data, expected, write
 from helpers import assert_same_weights, finish, start, train
 from PIL import Image
 
@@ -273,6 +274,28 @@ def test_a_bad_coco_entry_is_left_out(old, new, cause, coco_file):
     split = coco.read_coco(coco_file)
     assert len(split.box_class) == len(whole.box_class) - 1
     assert [cause in problem.detail for problem in split.problems] == [True]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"iscrowd": False},
+        {"image_id": 50.0},
+        {"image_id": "50"},
+        {"category_id": "1"},
+        {"bbox": ["8", "4", "32", "16"]},
+        {"note": float("nan")},
+    ],
+    ids=str,
+)
+def test_an_entry_in_another_form_reads_like_a_plain_one(change):
+    data = coco_data(["a0", "a1", "a2"])
+    plain = coco.read_coco(write("plain.json", json.dumps(data)))
+    data["annotations"][0] |= change
+    other = coco.read_coco(write("other.json", json.dumps(data)))
+    assert boxes_of(other) == boxes_of(plain) == expected(["a0", "a1", "a2"])
+    assert other.box_areas.tolist() == plain.box_areas.tolist() and not other.problems
+    assert not other.box_flags.any()
 
 
 def test_absurd_coco_is_refused(coco_file):

@@ -10,7 +10,7 @@ import pytest
 from exports import write
 
 import oidet
-from oidet.formats import delimited, json_list, spool
+from oidet.formats import delimited, spool
 
 CORNERS = ["XMin", "YMin", "XMax", "YMax"]
 SIZE = np.array([200, 100] * 2)
@@ -20,7 +20,6 @@ HEADER = "ImageID,LabelName,Score,XMin,YMin,XMax,YMax\n"
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 3000)
-    monkeypatch.setattr(json_list, "BLOCK_BYTES", 3000)
     monkeypatch.setattr(spool, "ROWS", 70)
 
 

@@ -8,14 +8,14 @@ import pytest
 from exports import coco_data, write
 
 from oidet.errors import InputError
-from oidet.formats import json_list
+from oidet.formats import delimited
 from oidet.formats.coco import read_coco
 from oidet.formats.coco_results import parse_results, read_results
 
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(json_list, "BLOCK_BYTES", 900)
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 900)
 
 
 def results(**more):

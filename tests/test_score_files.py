@@ -13,7 +13,7 @@ import pytest
 from helpers import finish, start
 
 import oidet
-from oidet.formats import class_files, delimited, json_list
+from oidet.formats import class_files, delimited
 from oidet.formats.predictions import read_prediction_table
 
 FILES = {
@@ -118,8 +118,7 @@ def test_saved_forms_score_the_same(form, block_bytes, oidet_command, monkeypatc
 
 @pytest.mark.parametrize("suffix", [".csv", ".json", ".csv.gz"])
 def test_reading_reserves_little_more_than_the_rows_need(suffix, monkeypatch):
-    for module in (delimited, json_list):
-        monkeypatch.setattr(module, "BLOCK_BYTES", 40_000)
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 40_000)
     boxes = np.random.default_rng(0).integers(100, 400, (20_000, 4))
     corners, path = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]), Path("p" + suffix)
     if suffix == ".json":

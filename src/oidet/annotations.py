@@ -301,6 +301,11 @@ class Annotations:
         )
 
 
+def every_source_id(split: Annotations) -> list[Any]:
+    """Empty where the dataset has no ids of its own."""
+    return json.loads(b"[%b]" % b",".join(split.source_ids.tolist()))
+
+
 def as_bytes(texts: Sequence[str]) -> np.ndarray:
     """Ids or file names in the form that `Annotations` keeps them."""
     return np.array(list(map(str.encode, texts)), dtype=bytes)

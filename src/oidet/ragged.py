@@ -27,7 +27,10 @@ def run_starts(values: np.ndarray) -> np.ndarray:
 
 def sorting(values: np.ndarray) -> np.ndarray | slice:
     """An index that sorts stably. Sorted values, the usual case, cost no copy."""
-    return slice(None) if (values[1:] >= values[:-1]).all() else np.argsort(values, kind="stable")
+    if (values[1:] >= values[:-1]).all():
+        return slice(None)
+    whole = values.dtype.kind == "i" and values.min() >= 0
+    return stable_order(values) if whole else np.argsort(values, kind="stable")
 
 
 def stable_order(keys: np.ndarray) -> np.ndarray:
@@ -36,7 +39,11 @@ def stable_order(keys: np.ndarray) -> np.ndarray:
     bits = len(keys).bit_length()
     if int(keys.max(initial=0)).bit_length() + bits > 63:
         return np.argsort(keys, kind="stable")
-    return np.sort(keys.astype(np.int64) << bits | np.arange(len(keys))) & ((1 << bits) - 1)
+    order = np.left_shift(keys, bits, dtype=np.int64)
+    order |= np.arange(len(keys), dtype=np.min_scalar_type(len(keys)))
+    order.sort()
+    order &= (1 << bits) - 1
+    return order
 
 
 def best_of_each(owner: np.ndarray, score: np.ndarray, limit: int) -> np.ndarray:
@@ -44,8 +51,7 @@ def best_of_each(owner: np.ndarray, score: np.ndarray, limit: int) -> np.ndarray
     kept, lengths = np.ones(len(owner), bool), np.bincount(owner)
     if not (lengths > limit).any():
         return kept
-    # Narrow keys sort by radix.
-    order = np.argsort(owner.astype(np.min_scalar_type(len(lengths))), kind="stable")
+    order = stable_order(owner)
     for end, length in zip(
         lengths.cumsum()[lengths > limit], lengths[lengths > limit], strict=True
     ):

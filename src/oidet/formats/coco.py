@@ -3,14 +3,15 @@
 import gc
 import json
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Literal, TypedDict
 
+import msgspec
 import numpy as np
 
 from oidet.annotations import (
@@ -30,7 +31,22 @@ from oidet.formats.json_file import read_json
 from oidet.formats.lvis import Entry, file_at, frequencies_in, labels_in
 from oidet.problem import LEFT_OUT, MERGED, Problem, nothing_usable
 
-_OUTLINE = re.compile(rb'"segmentation": ?\[\[[^"]*\]\]')
+
+class _Plain(msgspec.Struct, gc=False):
+    """An object as programs write it. Its outline, nine tenths of a file, is left unparsed."""
+
+    image_id: int | str
+    category_id: int | str
+    bbox: tuple[float, float, float, float]
+    area: float = math.nan
+    iscrowd: Literal[0, 1] = 0
+    ignore: Literal[0, 1] = 0
+
+
+class _PlainFile(TypedDict):
+    images: Any
+    categories: Any
+    annotations: list[_Plain]
 
 
 @contextmanager
@@ -73,15 +89,14 @@ def read_coco(
     if lvis:
         classes = replace(classes, frequencies=frequencies_in(path, data, classes, class_of))
 
-    rows = data["annotations"]
-    boxes = _regular_boxes(rows, image_of, class_of)
-    if boxes is None:
-        rows, boxes = _usable_boxes(path, rows, ids, image_of, class_of, problems)
-    if not rows and not boxless:
+    boxes, areas, ignored = _plain_boxes(data["annotations"], image_of, class_of) or _usable_boxes(
+        path, data["annotations"], ids, image_of, class_of, problems
+    )
+    if not areas and not boxless:
         raise nothing_usable(path, problems)
-    if rows and lvis:  # lvis-api's evaluator heeds this field
-        boxes.flags[[row.get("ignore") == 1 for row in rows]] |= DIFFICULT
-    if rows and boxes.corners.max() <= 1:
+    if areas and lvis:  # lvis-api's evaluator heeds this field
+        boxes.flags[ignored] |= DIFFICULT
+    if areas and boxes.corners.max() <= 1:
         raise InputError(f"{path}: every bbox looks like fractions; COCO's are in pixels.")
     sizes = np.array([[_number(entry.get(k)) for k in ("width", "height")] for entry in images])
     sizes[~(sizes > 0).all(axis=1)] = 0
@@ -95,38 +110,42 @@ def read_coco(
         as_bytes(files),
         sizes=sizes,
         source_ids=as_bytes([json.dumps(entry["id"]) for entry in images]),
-        box_areas=np.array([_number(row.get("area")) for row in rows]),
+        box_areas=np.array(areas),
     )
     return replace(split, problems=tuple(problems))
 
 
 def _parsed(path: Path) -> Any:
-    """Outlines are nine tenths of a file, and are needed only where an object has no bbox."""
-    with opened(path) as stream, suppress(ValueError, RecursionError, LookupError, TypeError):
-        parts, rest = [], b""
-        while block := stream.read(1 << 20):
-            whole, brace, rest = (rest + block).rpartition(b"}")
-            parts += [_OUTLINE.sub(b'"segmentation":0', whole), brace]
-        data = json.loads(b"".join([*parts, rest]))
-        if all(row["bbox"] for row in data["annotations"]):
-            return data
+    with opened(path) as stream, suppress(msgspec.DecodeError, ValueError, RecursionError):
+        return msgspec.json.decode(stream.read_buffer(), type=_PlainFile)
     return read_json(path)
 
 
-def _regular_boxes(
+def _plain_boxes(
     rows: list[Any], image_of: dict[str, int], class_of: dict[str, int]
-) -> Boxes | None:
-    """A column at a time, which is several times as fast. None if any row needs a closer look."""
+) -> tuple[Boxes, list[float], list[bool]] | None:
+    """`_usable_boxes` a column at a time. None if any row needs a closer look."""
+    if not rows or not isinstance(rows[0], _Plain):
+        return None
     try:
         boxes = Boxes(
-            np.array([image_of[str(row["image_id"])] for row in rows]),
-            np.array([class_of[str(row["category_id"])] for row in rows]),
-            np.array([row["bbox"] for row in rows], float),
-            np.array([(0, GROUP)[(0, 1).index(row.get("iscrowd", 0))] for row in rows]),
+            _looked_up([row.image_id for row in rows], image_of),
+            _looked_up([row.category_id for row in rows], class_of),
+            np.fromiter(chain.from_iterable([row.bbox for row in rows]), float).reshape(-1, 4),
+            np.array([row.iscrowd for row in rows]) * GROUP,
         )
-    except (LookupError, TypeError, ValueError, OverflowError):
+    except KeyError:
         return None
-    return boxes if boxes.corners.shape[1:] == (4,) and np.isfinite(boxes.corners).all() else None
+    return boxes, [row.area for row in rows], [row.ignore == 1 for row in rows]
+
+
+def _looked_up(ids: list[int | str], known: dict[str, int]) -> np.ndarray:
+    distinct = {value: known[as_text(value)] for value in set(ids)}
+    return np.fromiter(map(distinct.__getitem__, ids), int)
+
+
+def _entries(rows: list[Any]) -> Iterator[Any]:
+    return (msgspec.structs.asdict(row) if isinstance(row, _Plain) else row for row in rows)
 
 
 def _usable_boxes(
@@ -136,10 +155,10 @@ def _usable_boxes(
     image_of: dict[str, int],
     class_of: dict[str, int],
     problems: list[Problem],
-) -> tuple[list[Entry], Boxes]:
-    """The rows that can be used, and their boxes."""
+) -> tuple[Boxes, list[float], list[bool]]:
+    """Of the rows that can be used: the boxes, the areas, and which are marked `ignore`."""
     usable, boxes = [], []
-    for place, row in enumerate(rows):
+    for place, row in enumerate(_entries(rows)):
         image = None
         try:
             image = _find(row, "image_id", image_of)
@@ -148,7 +167,8 @@ def _usable_boxes(
         except InputError as error:
             detail = f"{path}, annotations[{place}]: {error}"
             problems.append(Problem(LEFT_OUT, "" if image is None else ids[image], detail))
-    return usable, Boxes.of(boxes)
+    areas = [_number(row.get("area")) for row in usable]
+    return Boxes.of(boxes), areas, [row.get("ignore") == 1 for row in usable]
 
 
 def _field(entry: Any, key: str) -> Any:
@@ -179,7 +199,7 @@ def _box(row: Entry) -> list[float]:
         if len(values) >= 6 and len(values) % 2 == 0:
             points = values.reshape(-1, 2)
             box = [*points.min(axis=0), *np.ptp(points, axis=0)]
-    numbers = list(map(_number, box)) if isinstance(box, list) else []
+    numbers = list(map(_number, box)) if isinstance(box, list | tuple) else []
     if len(numbers) != 4 or math.isnan(sum(numbers)):
         raise InputError(f"bbox must be 4 numbers, not {str(row.get('bbox'))[:60]}")
     return numbers
@@ -247,7 +267,7 @@ def _classes(
 
     # Roboflow starts with a category for the whole project, which may be named like a real one.
     def used(number: int) -> bool:
-        rows = (row for row in data["annotations"] if isinstance(row, dict))
+        rows = (row for row in _entries(data["annotations"]) if isinstance(row, dict))
         return any(keys.get(as_text(row.get("category_id"))) == number for row in rows)
 
     below: dict[str, list[int]] = {}

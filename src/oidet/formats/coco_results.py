@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,10 @@ from oidet.annotations import Detections
 from oidet.atomic import replacing
 from oidet.classes import Classes
 from oidet.errors import InputError
-from oidet.formats import json_list
+from oidet.formats import delimited, json_list
 from oidet.formats.collector import Collector, Text
 from oidet.formats.columns import IMAGE, LABEL, SCORE
-from oidet.formats.delimited import opened
-from oidet.formats.image_names import as_text
+from oidet.formats.image_names import as_text, as_texts
 from oidet.formats.json_file import read_json
 from oidet.formats.table import Table
 from oidet.threads import keep_freed_memory, prefetched
@@ -46,7 +46,7 @@ class Results(Table):
 
 
 def is_json(path: Path) -> bool:
-    with opened(path) as stream:
+    with delimited.opened(path) as stream:
         start = stream.read(4096)
     return ".json" in map(str.lower, path.suffixes[-2:]) or bool(_JSON_START.match(start))
 
@@ -57,7 +57,7 @@ def parse_results(data: Any, name: str) -> Results:
 
 
 def read_results(path: Path) -> Results:
-    blocks = 1 + (path.stat().st_size // json_list.BLOCK_BYTES if path.is_file() else 0)
+    blocks = 1 + (path.stat().st_size // delimited.BLOCK_BYTES if path.is_file() else 0)
     return _joined(str(path), result_pieces(path), blocks)
 
 
@@ -67,7 +67,7 @@ def result_pieces(path: Path) -> Iterator[Results]:
     name, done = str(path), 0
     keep_freed_memory()
 
-    def parse(block: bytes) -> tuple[bytes, Results | None]:
+    def parse(block: memoryview) -> tuple[memoryview, Results | None]:
         return block, _regular_piece(name, block)
 
     try:
@@ -127,7 +127,7 @@ def _piece(name: str, skipped: int, entries: list[Any]) -> Results:
     return replace(table, quoted_ids=any(isinstance(e[IMAGE_ID], str) for e in entries[:1]))
 
 
-def _regular_piece(name: str, block: bytes) -> Results | None:
+def _regular_piece(name: str, block: memoryview) -> Results | None:
     """None where `_piece` must look at each entry, be it only to say what is wrong."""
     if not (found := json_list.columns(block, ("bbox", "score"), (*IDS, *NAMES))):
         return None
@@ -288,6 +288,6 @@ def _counted(name: str, values: list[str], classes: Classes) -> tuple[int, ...]:
 
 
 def _text(values: list[Any]) -> Text:
-    distinct: dict[str, int] = {}
-    codes = [distinct.setdefault(as_text(value), len(distinct)) for value in values]
-    return Text(np.array(codes, np.int32), list(distinct))
+    texts = as_texts(values)
+    distinct = dict(zip(dict.fromkeys(texts), count()))
+    return Text(np.fromiter(map(distinct.__getitem__, texts), np.int32), list(distinct))

@@ -38,6 +38,25 @@ def opened(path: Path) -> Iterator[pa.NativeFile]:
         ) from None
 
 
+def whole_blocks(
+    stream: pa.NativeFile, last_end: Callable[[memoryview], int], rest: bytes = b""
+) -> Iterator[memoryview | None]:
+    """`rest` and the stream, in blocks that stop where `last_end` says that a record does. None
+    stands for a record that is too long. Arrow's allocator reuses the blocks' memory, where `bytes`
+    would fault in new pages for each."""
+    while len(rest) <= MAX_LINE_BYTES:
+        block = memoryview(pa.allocate_buffer(max(2 * len(rest), BLOCK_BYTES))).cast("B")
+        block[: len(rest)] = rest
+        block = block[: len(rest) + stream.readinto(block[len(rest) :])]
+        if len(block) == len(rest):
+            yield from [block] if rest else []
+            return
+        end = last_end(block)
+        rest = bytes(block[end:])
+        yield from [block[:end]] if end else []
+    yield None
+
+
 def not_text(source: object) -> InputError:
     return InputError(f"{source} is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8').")
 
@@ -52,22 +71,13 @@ class Delimited:
     skipped_lines: int
 
     def blocks(self) -> Iterator[memoryview]:
-        """The data, in pieces that end with a line. Arrow's allocator reuses their memory, where
-        `bytes` would fault in new pages for each."""
+        """The data, in pieces that end with a line."""
         with opened(self.path) as stream:
             stream.read(self.skipped_bytes)
-            rest = b""
-            while len(rest) <= MAX_LINE_BYTES:
-                block = memoryview(pa.allocate_buffer(2 * len(rest) + BLOCK_BYTES)).cast("B")
-                block[: len(rest)] = rest
-                block = block[: len(rest) + stream.readinto(block[len(rest) :])]
-                if len(block) == len(rest):
-                    yield from [block] if rest else []
-                    return
-                end = _after_last_line(block)
-                rest = bytes(block[end:])
-                yield from [block[:end]] if end else []
-            raise InputError(f"{self.path} has a line longer than the limit of 64 MB.")
+            for block in whole_blocks(stream, _after_last_line):
+                if block is None:
+                    raise InputError(f"{self.path} has a line longer than the limit of 64 MB.")
+                yield block
 
     def rows(self, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Each data row with its line number. Slow; this is how a message finds its row."""

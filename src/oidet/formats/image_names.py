@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from oidet.annotations import Annotations, as_bytes
+from oidet.annotations import Annotations, as_bytes, every_source_id
 from oidet.errors import InputError
 
 SUFFIXES = {
@@ -69,7 +69,7 @@ class ImageNames:
     @cached_property
     def _source_ids(self) -> dict[str, int]:
         if len(self.truth.source_ids):
-            return {as_text(self.truth.source_id(i)): i for i in range(len(self.truth))}
+            return {text: i for i, text in enumerate(as_texts(every_source_id(self.truth)))}
         numbers: dict[str, int] = {}
         for image, image_id in enumerate(self.truth.ids.tolist()):
             if (stem := without_suffix(image_id.decode()).rpartition("/")[2]).isdecimal():
@@ -81,6 +81,11 @@ class ImageNames:
 def as_text(value: object) -> str:
     """An id, however a tool wrote it: 7, 7.0 and "7" are one."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def as_texts(values: Sequence[object]) -> list[str]:
+    """`as_text` of each, and quickly where all are whole numbers."""
+    return list(map(str if set(map(type, values)) == {int} else as_text, values))
 
 
 def without_suffix(name: str, suffixes: Collection[str] = SUFFIXES) -> str:

@@ -16,7 +16,6 @@ import pyarrow as pa
 
 from oidet.formats import delimited
 
-BLOCK_BYTES = 8 << 20
 _MAX_ENTRY_BYTES = 1 << 16
 _START = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*(?=\{)")
 _BETWEEN = re.compile(rb"\}\s*(,\s*)\{")
@@ -35,40 +34,44 @@ class Coded(NamedTuple):
     values: list[Any]
 
 
-def blocks(path: Path) -> Iterator[bytes]:
+def blocks(path: Path) -> Iterator[memoryview]:
     """Runs of entries, each entry with a comma before it. A cut that falls inside an entry leaves a
     block that `entries` does not accept."""
     with delimited.opened(path) as stream:
-        rest = stream.read(4096)
-        if not (start := _START.match(rest)):
+        head = stream.read(4096)
+        if not (start := _START.match(head)):
             raise Irregular
-        between = _BETWEEN.search(rest)
-        rest = (between[1] if between else b",") + rest[start.end() :]
-        while more := memoryview(stream.read_buffer(BLOCK_BYTES)):
-            if last := _LAST_END.match(more):
-                yield rest + more[: last.end()]
-                rest = bytes(more[last.end() :])
-            elif len(rest := rest + more) > delimited.MAX_LINE_BYTES:
+        between = _BETWEEN.search(head)
+        head = (between[1] if between else b",") + head[start.end() :]
+        held = None
+        for block in delimited.whole_blocks(stream, _after_last_entry, head):
+            if block is None:
                 raise Irregular
-        if not (rest := rest.rstrip()).endswith(b"]"):
+            yield from [held] if held else []
+            held = block
+        if not (last := bytes(held or b"").rstrip()).endswith(b"]"):
             raise Irregular
-        yield rest[:-1].rstrip()
+        yield memoryview(last[:-1].rstrip())
 
 
-def entries(block: bytes) -> list[Any]:
+def _after_last_entry(block: memoryview) -> int:
+    return last.end() if (last := _LAST_END.match(block)) else 0
+
+
+def entries(block: bytes | memoryview) -> list[Any]:
     try:
-        return json.loads(b"[%b]" % block.lstrip()[1:])
+        return json.loads(b"[%b]" % bytes(block).lstrip()[1:])
     except (ValueError, RecursionError):
         raise Irregular from None
 
 
 def columns(
-    block: bytes, numbers: Collection[str], coded: Collection[str]
+    block: memoryview, numbers: Collection[str], coded: Collection[str]
 ) -> tuple[dict[str, list[np.ndarray]], dict[str, Coded]] | None:
     """For the keys in `numbers`, a column for each number of the value, and for those in `coded`
     their plain values. None unless the entries differ in nothing but their values."""
     try:
-        head = block[1:_MAX_ENTRY_BYTES].decode("latin-1").lstrip()
+        head = str(block[1:_MAX_ENTRY_BYTES], "latin-1").lstrip()
         first, places, width = json.JSONDecoder().raw_decode(head)[0], {}, 0
         for key, value in first.items():
             places[key] = range(width, width := width + _cells(value))
@@ -94,36 +97,35 @@ def _cells(value: Any) -> int:
     return sum(map(_cells, inner)) or 1
 
 
-def _spans(block: bytes, width: int) -> np.ndarray | None:
-    """(value, entry, 2): where each value starts and ends, if all that lies between the values is
-    the same in every entry."""
-    commas = np.flatnonzero(np.frombuffer(block, np.uint8) == ord(",")).astype(np.int32)
+def _spans(block: memoryview, width: int) -> list[tuple[np.ndarray, np.ndarray]] | None:
+    """For each value, where it starts and ends in each entry, if all that lies between the values
+    is the same in every entry."""
+    commas = np.flatnonzero(np.frombuffer(block, np.uint8) == ord(","))
     if not width or len(commas) % width or commas[0]:
         return None
-    edges = np.append(commas, np.int32(len(block)))
-    cells = block[1 : edges[width]].split(b",")
+    edges = list(commas.reshape(-1, width).T.astype(np.int32, order="C"))
+    edges.append(np.append(edges[0][1:], np.int32(len(block))))
+    cells = bytes(block[1 : edges[width][0]]).split(b",")
     before = [b"," + _BEFORE_VALUE.findall(cell)[0] for cell in cells]
     after = [cell[len(cell.rstrip(b"]} \t\r\n")) :] for cell in cells]
-    spans = np.empty((width, len(commas) // width, 2), np.int32)
-    for i, own in enumerate(spans):
-        own[:, 0] = commas[i::width] + len(before[i])
-        own[:, 1] = edges[i + 1 :: width] - len(after[i])
-        if (own[:, 0] >= own[:, 1]).any():
-            return None
-    for i, own in enumerate(spans):
-        # The text from the value before. The block's very first value has none before it.
-        text, ends = after[i - 1] + before[i], own[0 if i else 1 :, 0]
+    spans = [(edges[i] + len(before[i]), edges[i + 1] - len(after[i])) for i in range(width)]
+    if any((starts >= ends).any() for starts, ends in spans):
+        return None
+    for i, (_, ends) in enumerate(spans):
+        # The text up to the next value. The block's very last value has none after it.
+        text, ends = after[i] + before[(i + 1) % width], ends if i + 1 < width else ends[:-1]
         every = np.ndarray(len(block) - len(text) + 1, f"V{len(text)}", block, strides=(1,))
-        if every[ends - len(text)].tobytes() != text * len(ends):
+        if every[ends].tobytes() != text * len(ends):
             return None
-    return spans if block.endswith(after[-1]) else None
+    return spans if block[spans[-1][1][-1] :] == after[-1] else None
 
 
-def _cut(block: bytes, spans: np.ndarray) -> pa.Array:
+def _cut(block: memoryview, spans: tuple[np.ndarray, np.ndarray]) -> pa.Array:
     """The text of each span, without a copy. Arrow's texts lie end to end, so the gaps between
     the spans are there too, as nulls."""
-    buffers = (b"\x55" * (len(spans) // 4 + 1), spans, block)
-    return pa.Array.from_buffers(pa.binary(), spans.size - 1, list(map(pa.py_buffer, buffers)))
+    offsets = np.stack(spans, axis=1)
+    buffers = (b"\x55" * (len(offsets) // 4 + 1), offsets, block)
+    return pa.Array.from_buffers(pa.binary(), offsets.size - 1, list(map(pa.py_buffer, buffers)))
 
 
 def _kept(cells: pa.Array, kind: str) -> np.ndarray:

@@ -4,7 +4,6 @@ Unlike in the other protocols, a prediction whose best box is taken falls back t
 So predictions take turns, but each turn serves every image, class, size and threshold at once.
 """
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oidet.annotations import DIFFICULT, GROUP, Annotations, Detections
+from oidet.annotations import DIFFICULT, GROUP, Annotations, Detections, every_source_id
 from oidet.ragged import Ragged, gather, offsets_of, run_starts, sorting, stable_order
 from oidet.scoring.matching import chunks
 from oidet.scoring.result import ClassResult, Result, class_result, ranking, upper_envelope
@@ -85,9 +84,9 @@ def by_class(
     """Each class that has a true box on `images`, with its outcomes by falling score and its
     number of boxes of each size."""
     owner, rows = gather(truth.box_offsets, images)
-    counted = unpacked(_true_boxes(truth, photo_sizes(truth)[images[owner]], rows)[1])[..., 0]
+    counted = unpacked(_true_boxes(truth, photo_sizes(truth)[images[owner]], rows)[1])[:, 0]
     boxes = np.array(
-        [np.bincount(truth.box_class[rows[c]], minlength=len(truth.classes)) for c in counted.T]
+        [np.bincount(truth.box_class[rows[c]], minlength=len(truth.classes)) for c in counted]
     )
     boxes[1:] *= bool(len(truth.sizes) and (truth.sizes[images] > 0).all())
     order = stable_order(outcomes.label.astype(int) * len(truth) + places(truth)[outcomes.image])
@@ -113,7 +112,7 @@ def places(truth: Annotations) -> np.ndarray:
     """Each image's place among equal scores, which pycocotools orders by the dataset's ids."""
     if not len(truth.source_ids):
         return np.arange(len(truth))
-    ids = json.loads(b"[%b]" % b",".join(truth.source_ids.tolist()))
+    ids = every_source_id(truth)
     if any(isinstance(image_id, str) for image_id in ids):
         ids = list(map(str, ids))
     return np.argsort(sorted(range(len(ids)), key=ids.__getitem__))
@@ -131,7 +130,7 @@ def _sizes_of(area: np.ndarray) -> np.ndarray:
     """The bits of the sizes that each area belongs to."""
     bits = np.zeros(len(area), np.int64)
     for size, (low, high) in enumerate(SIZES.values()):
-        bits[(area >= low) & (area <= high)] |= _ONE_SIZE << size * len(THRESHOLDS)
+        bits |= ((area >= low) & (area <= high)) * (_ONE_SIZE << size * len(THRESHOLDS))
     return bits
 
 
@@ -209,40 +208,51 @@ def _first_claims(player: np.ndarray, bits: np.ndarray) -> np.ndarray:
 
 
 def unpacked(bits: np.ndarray) -> np.ndarray:
-    """(item, size, threshold) from bits such as `Outcomes.hit`."""
-    octets = np.unpackbits(bits.astype("<i8").view(np.uint8), bitorder="little").view(bool)
-    shape = len(SIZES), len(THRESHOLDS)
-    return octets.reshape(-1, 64)[:, : shape[0] * shape[1]].reshape(-1, *shape)
+    """(size, threshold, item) from bits such as `Outcomes.hit`."""
+    octets = bits.astype("<i8", copy=False).view(np.uint8).reshape(-1, 8)
+    rows = np.ascontiguousarray(octets.T[:5])[:, None] & 1 << np.arange(8, dtype=np.uint8)[:, None]
+    return (rows != 0).reshape(len(SIZES), len(THRESHOLDS), len(bits))
 
 
 def class_aps(own: Outcomes, boxes: np.ndarray) -> dict[str, float]:
     """One class's APs from its ranked outcomes, without the sizes that it has no box of. An AP is
     the mean of the precision envelope at 101 recalls."""
-    hits, steps = np.flatnonzero(own.hit), len(THRESHOLDS)
+    precision, starts = _precisions(own)
+    # Between two of the recalls only the highest precision matters. A curve's last stretch ends
+    # where the next curve starts, and a recall that is never reached has none.
+    needed = np.array([(np.arange(1, n + 1) / n).searchsorted(RECALLS) for n in boxes.tolist()])
+    cuts = np.minimum(starts[:-1, None] + needed.repeat(len(THRESHOLDS), 0), starts[1:, None])
+    peaks = np.maximum.reduceat(np.append(precision, 0), cuts.ravel()).reshape(cuts.shape)
+    envelope = upper_envelope((peaks * (cuts < starts[1:, None])).T)
+    by_size = (envelope.sum(axis=0) / len(RECALLS)).reshape(len(SIZES), -1).tolist()
+    figures = {"AP50": by_size[0][0], "AP75": by_size[0][5]}
+    for name, aps, count in zip(SIZES, by_size, boxes, strict=True):
+        figures |= {f"AP{name}": sum(aps) / len(aps)} if count else {}
+    return figures
+
+
+def _precisions(own: Outcomes) -> tuple[np.ndarray, np.ndarray]:
+    """The precision at each hit, curve after curve, and where each curve starts among them. There
+    is a curve for each size and threshold."""
     # Most predictions are near no box, and so count alike at every threshold of a size.
     alike = (own.hit == 0) & ((own.ignored ^ own.ignored >> 1) & _REACHED[-2] == 0)
-    others, shifts = np.flatnonzero(~alike), np.arange(len(SIZES))[:, None] * steps
-    seen = unpacked(~own.ignored[others]).cumsum(axis=0)[others.searchsorted(hits)]
-    seen += (~own.ignored * alike >> shifts & 1).cumsum(axis=1).T[hits, :, None]
-    size, threshold, rank = np.nonzero(unpacked(own.hit[hits]).transpose(1, 2, 0))
-    curve = size * steps + threshold
-    before = np.arange(len(curve)) - curve.searchsorted(np.arange(len(SIZES) * steps))[curve]
-    precision = np.zeros((boxes[0] + 1, len(SIZES), steps))
-    precision[before, size, threshold] = (before + 1) / seen[rank, size, threshold]
-    envelope, figures = upper_envelope(precision), {}
-    for place, (name, count) in enumerate(zip(SIZES, boxes.tolist(), strict=True)):
-        if count:
-            needed = (np.arange(1, count + 1) / count).searchsorted(RECALLS)
-            aps = (envelope[needed, place].sum(axis=0) / len(RECALLS)).tolist()
-            figures[f"AP{name}"] = sum(aps) / steps
-            figures |= {} if name else {"AP50": aps[0], "AP75": aps[5]}
-    return figures
+    others, counted = np.flatnonzero(~alike), ~own.ignored
+    seen = unpacked(counted[others]).cumsum(axis=2, dtype=np.int32)
+    counted[others] = 0
+    for size, curves in enumerate(seen):
+        curves += (counted & 1 << size * len(THRESHOLDS) != 0).cumsum(dtype=np.int32)[others]
+    hits = np.flatnonzero(unpacked(own.hit[others]))
+    starts = hits.searchsorted(np.arange(len(SIZES) * len(THRESHOLDS) + 1) * len(others))
+    found = np.arange(1, len(hits) + 1) - starts[:-1].repeat(np.diff(starts))
+    return found / seen.take(hits), starts
 
 
 def _recalls(own: Outcomes, boxes: np.ndarray) -> dict[str, float]:
     hit = unpacked(own.hit)
-    figures = {f"AR{n}": hit[own.turn < n, 0].sum(axis=0).mean() / boxes[0] for n in (1, 10, MOST)}
+    figures = {
+        f"AR{n}": (hit[0] & (own.turn < n)).sum(axis=1).mean() / boxes[0] for n in (1, 10, MOST)
+    }
     for size, name in enumerate(SIZES):
         if name and boxes[size]:
-            figures[f"AR{name}"] = hit[:, size].sum(axis=0).mean() / boxes[size]
+            figures[f"AR{name}"] = hit[size].sum(axis=1).mean() / boxes[size]
     return figures

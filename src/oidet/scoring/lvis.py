@@ -58,7 +58,7 @@ def lvis_evidence(truth: Annotations, detections: Detections, images: np.ndarray
     truth = _as_scored(truth)
     own = _outcomes(truth, detections, best_of_each(detections.image, detections.score, PER_IMAGE))
     own = own.take(np.argsort(coco.places(truth)[own.image], kind="stable"))
-    hit, ignored = (coco.unpacked(bits)[:, 0] for bits in (own.hit, own.ignored))
+    hit, ignored = (coco.unpacked(bits)[0].T.copy() for bits in (own.hit, own.ignored))
     matches = Matches(own.image, own.label, own.score, hit[:, 0], own.row)
     boxes = counted_boxes(truth, images, PROTOCOLS["lvis"])
     return Evidence(truth.classes.ids, images, *boxes, matches, hit.astype(np.int8) - ignored)

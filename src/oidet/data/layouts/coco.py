@@ -88,11 +88,11 @@ def instance_files(root: Path, *, every: bool = False) -> list[str]:
 
 
 def labelled_like_lvis(path: Path) -> bool:
-    """By a key that only LVIS has, without parsing the file."""
+    """By a key that only LVIS has, without parsing the file. Its images come near the end."""
     if not path.is_file() or not path.stat().st_size:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return data.find(b'"neg_category_ids"') >= 0
+        return data.rfind(b'"neg_category_ids"') >= 0
 
 
 def _of_role(root: Path, base: Path, split: str) -> list[Path]:
