@@ -240,9 +240,9 @@ def test_coco_and_its_own_ap(coco_file, small):
     image, label, corners, _ = split.boxes()
     narrowed = corners.copy()
     narrowed[:, 2] -= 0.28 * (corners[:, 2] - corners[:, 0])  # IoU 0.72 passes 5 of 10 thresholds
-    for boxes, expected in ((corners, 1), (narrowed, 0.5)):
+    for boxes, ap in ((corners, 1), (narrowed, 0.5)):
         found = Detections(image, label, np.ones(len(image)), boxes)
-        assert coco_result(split, found).mAP == pytest.approx(expected)
+        assert coco_result(split, found).mAP == pytest.approx(ap)
 
 
 def test_training_on_coco_reports_ap50_and_ap(coco_file, small, trained, capfd):
