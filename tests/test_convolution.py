@@ -54,6 +54,17 @@ def test_a_rerouted_layer_computes_what_it_did(form, rerouted):
     torch.testing.assert_close(after, before, rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("slow_products", [False, True])
+@pytest.mark.parametrize(("channels", "side", "stride"), [(128, 33, 1), (1100, 5, 1), (1100, 9, 2)])
+def test_every_route_of_predicting_agrees(channels, side, stride, slow_products, monkeypatch):
+    monkeypatch.setattr(convolution, "SLOW_PRODUCTS", slow_products)
+    torch.manual_seed(0)
+    x, layer = torch.randn(2, 128, side, side), nn.Conv2d(128, channels, 3, stride, padding=1)
+    with torch.no_grad():
+        ours = convolution.convolve(x, layer.weight, layer.bias, stride)
+        torch.testing.assert_close(ours, layer(x), rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("norm", [FixedStatisticsNorm, nn.BatchNorm2d])
 def test_a_folding_block_computes_what_torchvisions_does(stride, norm):

@@ -7,7 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from oidet.detectors.ops.geometry import by_anchor
-from oidet.detectors.ops.winograd import winograd
+from oidet.detectors.ops.winograd import CHANNELS, winograd
+
+SLOW_PRODUCTS = all(map(torch.cpu.get_capabilities().get, ("sse4a", "avx512_f")))
+"""An AMD processor with AVX-512. There PyTorch's convolutions do twice as many multiplications a
+second as its matrix products, which leaves Winograd's algorithm behind on the way forward."""
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) -> Tensor:
@@ -16,14 +20,21 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) ->
     On a CPU, PyTorch's kernel for channels-last tensors takes up to six times as long on the way
     back as on the way forward. So a layer that learns leaves it at a smaller size than others do.
     """
-    learns = torch.is_grad_enabled() and weight.requires_grad
-    channels, cells = (64, 512) if learns else (128, 1024)
-    if is_plain_cpu_work(x) and min(weight.shape[:2]) >= channels and x[0, 0].numel() >= cells:
-        if stride == 1:
-            return winograd(x, weight, bias)
-        if learns:
+    if not is_plain_cpu_work(x):
+        return F.conv2d(x, weight, bias, stride, padding=1)
+    width, cells = min(weight.shape[:2]), x.shape[2] * x.shape[3]
+    if torch.is_grad_enabled() and weight.requires_grad:
+        if width >= 64 and cells >= 512:
+            if stride == 1:
+                return winograd(x, weight, bias)
             out = F.conv2d(x.contiguous(), weight.contiguous(), bias, stride, padding=1)
             return out.contiguous(memory_format=torch.channels_last)
+    elif width >= 128 and cells >= 1024 and stride == 1 and not SLOW_PRODUCTS:
+        return winograd(x, weight, bias)
+    elif bias is not None and len(weight) > 4 * CHANNELS and len(x) * cells < weight[0].numel():
+        # The weights outweigh the result, and the kernel copies them. In parts they stay in cache.
+        parts = zip(weight.split(CHANNELS), bias.split(CHANNELS), strict=True)
+        return torch.cat([F.conv2d(x, *part, stride, padding=1) for part in parts], dim=1)
     return F.conv2d(x, weight, bias, stride, padding=1)
 
 
