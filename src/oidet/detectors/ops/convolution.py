@@ -22,16 +22,13 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) ->
     """
     if not is_plain_cpu_work(x):
         return F.conv2d(x, weight, bias, stride, padding=1)
-    width, cells = min(weight.shape[:2]), x.shape[2] * x.shape[3]
-    if torch.is_grad_enabled() and weight.requires_grad:
-        if width >= 64 and cells >= 512:
-            if stride == 1:
-                return winograd(x, weight, bias)
-            out = F.conv2d(x.contiguous(), weight.contiguous(), bias, stride, padding=1)
-            return out.contiguous(memory_format=torch.channels_last)
-    elif width >= 128 and cells >= 1024 and stride == 1 and not SLOW_PRODUCTS:
+    learns, cells = torch.is_grad_enabled() and weight.requires_grad, x.shape[2] * x.shape[3]
+    least_channels, least_cells = (64, 512) if learns else (128, 1024)
+    large = min(weight.shape[:2]) >= least_channels and cells >= least_cells
+    if stride == 1 and large and (learns or not SLOW_PRODUCTS):
         return winograd(x, weight, bias)
-    elif bias is not None and len(weight) > 4 * CHANNELS and len(x) * cells < weight[0].numel():
+    heavy = len(weight) > 4 * CHANNELS and len(x) * cells < weight[0].numel()
+    if heavy and not learns and bias is not None:
         # The weights outweigh the result, and the kernel copies them. In parts they stay in cache.
         parts = zip(weight.split(CHANNELS), bias.split(CHANNELS), strict=True)
         return torch.cat([F.conv2d(x, *part, stride, padding=1) for part in parts], dim=1)
