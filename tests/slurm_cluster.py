@@ -48,13 +48,11 @@ def slurm_cluster():
             "SLURM_CONF": str(folder / "slurm.conf"),
             "MASTER_ADDR": "127.0.0.1",  # the nodes' names do not resolve
             "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONFAULTHANDLER": "1",  # for `abort_jobs`
         }
 
         def ask(*command):
-            done = subprocess.run(
-                command, env=os.environ | variables, capture_output=True, text=True, timeout=60
-            )
-            return done.stdout.split()
+            return _ask(variables, *command).split()
 
         def launch(name, *command):
             with (folder / f"{name}.log").open("w") as log:
@@ -69,10 +67,6 @@ def slurm_cluster():
                 )
             stack.callback(_stop, daemon)
 
-        def cancel_jobs():
-            ask("scancel", "--partition=test")
-            _await("the jobs to end", folder, lambda: not ask("squeue", "--noheader"))
-
         files = (f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed"))
         launch("munged", "munged", "--foreground", f"--socket={folder}/munge", *files)
         _await("munged", folder, (folder / "munge").exists)
@@ -82,8 +76,36 @@ def slurm_cluster():
             launch(node, "slurmd", "-D", "-N", node)
         idle = ["idle"] * len(NODES)
         _await("the nodes", folder, lambda: ask("sinfo", "-h", "--Node", "--format=%T") == idle)
-        stack.callback(cancel_jobs)
+        stack.callback(cancel_jobs, variables)
         yield variables
+
+
+def queue_is_empty(variables):
+    return not _ask(variables, "squeue", "--noheader")
+
+
+def cancel_jobs(variables):
+    _ask(variables, "scancel", "--partition=test")
+    folder = Path(variables["SLURM_CONF"]).parent
+    _await("the jobs to end", folder, lambda: queue_is_empty(variables))
+
+
+def abort_jobs(variables):
+    """Make every process of a job print where it stands, and say what SLURM knew of the jobs."""
+    jobs = _ask(variables, "scontrol", "show", "job")
+    _ask(variables, "scancel", "--signal=ABRT", "--partition=test", "--state=running")
+    time.sleep(5)
+    return "\n".join([jobs, *_logs(Path(variables["SLURM_CONF"]).parent)])
+
+
+def _ask(variables, *command):
+    environment = os.environ | variables
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=90)
+    return done.stdout
+
+
+def _logs(folder):
+    return [f"{path.name}:\n{path.read_text()[-2000:]}" for path in folder.glob("*.log")]
 
 
 def _configure(folder):
@@ -99,11 +121,14 @@ def _configure(folder):
         "SlurmctldHost": f"{host}({address})",
         "SlurmctldPort": controller,
         "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
-        # A requeued job waits a second longer than `cred_expire`, which cannot be less than 5.
-        # `scontrol update StartTime=now` saves 6 s, but a job that restarts too soon is lost.
-        "AuthInfo": f"socket={folder}/munge,cred_expire=5",
+        # A requeued job waits a second longer than `cred_expire`, and a launch that takes longer
+        # than that fails. `scontrol update StartTime=now` would save the wait, but lose some jobs.
+        "AuthInfo": f"socket={folder}/munge,cred_expire=20",
+        "MessageTimeout": 60,  # on a busy machine, a node may not answer within the default 10 s
         "SchedulerType": "sched/builtin",
-        "SchedulerParameters": "sched_interval=1,sched_min_interval=0,batch_sched_delay=0",
+        # Without the last of these, a job whose launch has failed is held for ever.
+        "SchedulerParameters": "sched_interval=1,sched_min_interval=0,batch_sched_delay=0,"
+        "nohold_on_prolog_fail",
         "KillWait": 10,
         "SelectType": "select/cons_tres",
         "SelectTypeParameters": "CR_CPU",
@@ -144,8 +169,7 @@ def _await(what, folder, condition):
     deadline = time.monotonic() + 60
     while not condition():
         if time.monotonic() > deadline:
-            logs = (f"{path.name}:\n{path.read_text()[-2000:]}" for path in folder.glob("*.log"))
-            raise TimeoutError("\n".join([f"Waited a minute for {what}.", *logs]))
+            raise TimeoutError("\n".join([f"Waited a minute for {what}.", *_logs(folder)]))
         time.sleep(0.1)
 
 

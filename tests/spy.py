@@ -30,9 +30,9 @@ def watched_step(self, batches):
         psutil.Process().children()[0].kill()
     if due and FAULT == "RANK" and self.global_rank == int(os.environ["SPY_RANK"]):
         os.kill(os.getpid(), signal.SIGKILL)
-    if due and FAULT == "PAUSE":  # until the test has seen the file, and removed it
-        Path(f"paused-{self.global_rank}").touch()
-        while Path(f"paused-{self.global_rank}").exists():
+    if due and FAULT == "PAUSE" and not (paused := Path(f"paused-{self.global_rank}")).exists():
+        paused.touch()  # once, and until the test has seen the file and sent a signal
+        while not any(getattr(x, "signalled", 0) for x in self.trainer.callbacks):
             time.sleep(0.05)
     if due and FAULT.startswith("SIG"):  # to the whole group, workers included, as schedulers do
         command = f"kill -{signal.Signals[FAULT].value} -{os.getpgid(0)}"

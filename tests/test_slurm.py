@@ -18,7 +18,7 @@ from helpers import (
     start,
     wait_for,
 )
-from slurm_cluster import reason_to_skip, slurm_cluster
+from slurm_cluster import abort_jobs, cancel_jobs, queue_is_empty, reason_to_skip, slurm_cluster
 
 pytestmark = pytest.mark.cluster
 RUN = ("trainer.max_steps=8", "trainer.limit_val_batches=2", "workers=1", "checkpoint_minutes=0")
@@ -26,11 +26,18 @@ TWO = ("--nodes=2", "--ntasks-per-node=1")
 
 
 @pytest.fixture(scope="module")
-def slurm():
+def cluster():
     if reason := reason_to_skip():
         pytest.skip(reason)
     with slurm_cluster() as environment:
         yield environment
+
+
+@pytest.fixture
+def slurm(cluster):
+    """No test meets the jobs of another."""
+    yield cluster
+    cancel_jobs(cluster)
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +61,19 @@ def sbatch(slurm, small, *options, **environment):
     return start(command, PYTHON=Path("python").absolute(), **slurm, **environment)
 
 
+def wait_for_jobs(slurm, logs):
+    """Until the queue is empty. Gives the text of the files that match the pattern `logs`."""
+
+    def read():
+        return {path.name: path.read_text() for path in Path().glob(logs)}
+
+    try:
+        wait_for(lambda: queue_is_empty(slurm) or time.sleep(1), 300)
+    except AssertionError:
+        pytest.fail("\n".join(["A job has not ended.", abort_jobs(slurm), *read().values()]))
+    return read()
+
+
 def both_paused():
     return len(list(Path().glob("paused-*"))) == 2
 
@@ -62,15 +82,11 @@ def test_sbatch_requeues_and_ends_with_the_unbroken_weights(slurm, small, unbrok
     job = finish(sbatch(slurm, small, SPY_FAULT="PAUSE@3")).strip()
     wait_for(both_paused)
     ask(slurm, "scancel", "--signal=USR1", job)
-    time.sleep(1)  # the signal travels through slurmd
-    for path in Path().glob("paused-*"):
-        path.unlink()
-    state = lambda: ask(slurm, "scontrol", "show", "job", job)  # noqa: E731
-    wait_for(
-        lambda: "JobState=COMPLETED" in state() or "JobState=FAILED" in state() or time.sleep(1)
-    )
-    log = Path("log").read_text()
-    assert "JobState=COMPLETED" in state() and "Restarts=1" in state(), log
+    log = wait_for_jobs(slurm, "log")["log"]
+    state = ask(slurm, "scontrol", "show", "job", job)
+    assert "JobState=COMPLETED" in state and "Restarts=0" not in state, state + log
+    # SLURM also counts a launch of its own that it repeats. The log shows oidet's one restart.
+    assert log.count("Stopped by") == log.count("Resuming at") == 1, log
     assert "Stopped by SIGUSR1 at step 4" in log and "Resuming at step 4" in log
     assert "Traceback" not in log
     assert_same_weights("run", unbroken)
@@ -133,8 +149,7 @@ def test_reproduce_queues_both_runs_and_their_comparison(slurm, small):
     ]
     output = ask(slurm, *OIDET, "reproduce", "--nodes=1", "--gpus-per-node=1", *options)
     assert output.count("Queued") == 3
-    wait_for(lambda: not ask(slurm, "squeue", "--noheader") or time.sleep(1), 300)
-    logs = {path.name: path.read_text() for path in Path("runs/published").glob("*.log")}
+    logs = wait_for_jobs(slurm, "runs/published/*.log")
     assert "class_aware against group" in logs.get("compare.log", ""), logs
     assert metrics("runs/published/group")["published"]["mAP"] == 0.549
     assert Path("runs/published/compare.png").exists()
