@@ -20,6 +20,7 @@ from measuring import OIDET, measure, ratios, save, with_range
 from photo_workload import annotate, draw_photos, write_coco
 
 from oidet.data.photo_source import PhotoSource
+from oidet.heap import keeping_all_freed_memory
 from oidet.reports.console import print_table
 from oidet.threads import CORES
 
@@ -113,7 +114,9 @@ def contend(args: Namespace, model: str, contender: str) -> dict[str, Any]:
         figures |= {"inference": timed(pictures, infer, args.warmup)[0], "inference_gb": peak()}
     network.train()
     served = Loader(lambda: batches, count, args.workers, pin=device.type == "cuda")
-    seconds, waiting = timed(served, step, args.warmup)
+    as_the_command_does = contender != "stock" and device.type == "cpu"
+    with keeping_all_freed_memory() if as_the_command_does else nullcontext():
+        seconds, waiting = timed(served, step, args.warmup)
     each = [whole / (size * per_pass) for whole in seconds]
     return figures | {"training": each, "training_gb": peak(), "waiting": waiting}
 

@@ -1,12 +1,10 @@
-"""Threads for reading and scoring, and the memory that workers reuse."""
+"""Threads for reading and scoring."""
 
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
-
-import numpy as np
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -30,9 +28,3 @@ def prefetched(work: Callable[[A], B], items: Iterable[A], threads: int = THREAD
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def keep_freed_memory() -> None:
-    """Freeing one large block makes glibc keep freed memory up to that size (see mallopt(3)).
-    Otherwise each item's arrays go back to the kernel, and the next item faults them in again."""
-    np.empty(30 << 20, np.uint8)

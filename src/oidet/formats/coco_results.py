@@ -21,7 +21,8 @@ from oidet.formats.columns import IMAGE, LABEL, SCORE
 from oidet.formats.image_names import as_text, as_texts
 from oidet.formats.json_file import read_json
 from oidet.formats.table import Table
-from oidet.threads import keep_freed_memory, prefetched
+from oidet.heap import keep_freed_memory
+from oidet.threads import prefetched
 
 log = logging.getLogger(__name__)
 

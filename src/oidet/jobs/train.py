@@ -4,7 +4,7 @@ import hashlib
 import logging
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from oidet.atomic import replacing
 from oidet.detectors.io.checkpoint import Checkpoint
 from oidet.detectors.losses.base import ClassLoss
 from oidet.errors import InputError, require_count
+from oidet.heap import keeping_all_freed_memory
 from oidet.jobs.job import Job
 from oidet.jobs.results import LastValidation, conclude, print_result
 from oidet.jobs.resuming import newest_checkpoint, rate_changes
@@ -112,8 +113,10 @@ def train(job: Job, training: Training) -> dict[str, Any]:
 
 
 def _fit(trainer: pl.Trainer, training: Training, start: Path | None, last: Path) -> None:
+    on_cpu = trainer.strategy.root_device.type == "cpu"
     try:
-        trainer.fit(training.module, training.data, ckpt_path=start, weights_only=True)
+        with keeping_all_freed_memory() if on_cpu else nullcontext():
+            trainer.fit(training.module, training.data, ckpt_path=start, weights_only=True)
     except Diverged as error:
         advice = "There is no checkpoint yet. Start again with a lower recipe.lr."
         if last.exists():

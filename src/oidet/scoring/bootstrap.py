@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oidet.heap import keep_freed_memory
 from oidet.ragged import Ragged, offsets_of, run_starts
 from oidet.scoring.coco import RECALLS
 from oidet.scoring.matching import Matches
 from oidet.scoring.result import ranking, rows_by_class
-from oidet.threads import keep_freed_memory, prefetched
+from oidet.threads import prefetched
 
 BLOCK = 128
 """Resamples that are worked out together."""

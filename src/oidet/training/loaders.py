@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from oidet.threads import keep_freed_memory
+from oidet.heap import keep_freed_memory, release_freed_memory
 
 STOP_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")]
 """Windows has the first two only."""
@@ -32,6 +32,8 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         ahead = 2 + (self.group or 0) // self.workers if self.workers else None  # a whole group
+        if self.workers:  # a forked worker would hold on to the pages that its parent reuses
+            release_freed_memory()
         items = iter(
             DataLoader(
                 self.dataset(),
