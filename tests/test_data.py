@@ -298,6 +298,14 @@ def test_an_entry_in_another_form_reads_like_a_plain_one(change):
     assert not other.box_flags.any()
 
 
+def test_an_area_that_is_no_number_is_reported_and_its_box_kept():
+    data = coco_data(["a0", "a1", "a2"])
+    data["annotations"][0]["area"] = "1,024"
+    split = coco.read_coco(write("areas.json", json.dumps(data)))
+    assert boxes_of(split) == expected(["a0", "a1", "a2"])
+    assert ["area '1,024' is no number" in problem.detail for problem in split.problems] == [True]
+
+
 def test_absurd_coco_is_refused(coco_file):
     coco_file.write_text("[" * 100_000)
     with pytest.raises(InputError, match="nested"):

@@ -29,7 +29,7 @@ from oidet.formats.delimited import opened
 from oidet.formats.image_names import as_text
 from oidet.formats.json_file import read_json
 from oidet.formats.lvis import Entry, file_at, frequencies_in, labels_in
-from oidet.problem import LEFT_OUT, MERGED, Problem, nothing_usable
+from oidet.problem import LEFT_OUT, MERGED, UNREAD, Problem, nothing_usable
 
 
 class _Plain(msgspec.Struct, gc=False):
@@ -145,7 +145,10 @@ def _looked_up(ids: list[int | str], known: dict[str, int]) -> np.ndarray:
 
 
 def _entries(rows: list[Any]) -> Iterator[Any]:
-    return (msgspec.structs.asdict(row) if isinstance(row, _Plain) else row for row in rows)
+    for row in rows:
+        if isinstance(row, _Plain):
+            row = msgspec.structs.asdict(row) | ({"area": None} if math.isnan(row.area) else {})
+        yield row
 
 
 def _usable_boxes(
@@ -157,18 +160,22 @@ def _usable_boxes(
     problems: list[Problem],
 ) -> tuple[Boxes, list[float], list[bool]]:
     """Of the rows that can be used: the boxes, the areas, and which are marked `ignore`."""
-    usable, boxes = [], []
+    areas, ignored, boxes = [], [], []
     for place, row in enumerate(_entries(rows)):
         image = None
         try:
             image = _find(row, "image_id", image_of)
             boxes.append((image, _find(row, "category_id", class_of), _box(row), _flags(row)))
-            usable.append(row)
         except InputError as error:
             detail = f"{path}, annotations[{place}]: {error}"
             problems.append(Problem(LEFT_OUT, "" if image is None else ids[image], detail))
-    areas = [_number(row.get("area")) for row in usable]
-    return Boxes.of(boxes), areas, [row.get("ignore") == 1 for row in usable]
+            continue
+        ignored.append(row.get("ignore") == 1)
+        areas.append(_number(area := row.get("area")))
+        if math.isnan(areas[-1]) and area not in (None, ""):
+            detail = f"{path}, annotations[{place}]: area {str(area)[:40]!r} is no number"
+            problems.append(Problem(UNREAD, ids[image], f"{detail}, so that of its box counts"))
+    return Boxes.of(boxes), areas, ignored
 
 
 def _field(entry: Any, key: str) -> Any:
