@@ -42,6 +42,7 @@ def main(arguments: list[str] | None = None) -> None:
     show_messages()
     if name == "score":
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle BLAS threads spin on its cores
+        sys.setswitchinterval(1e-4)  # the reading threads need the GIL briefly, but often
         atexit.register(gc.freeze)  # or Python spends a twentieth of the run collecting at exit
     try:
         if JOB_CONFIG in os.environ:
