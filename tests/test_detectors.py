@@ -115,6 +115,13 @@ def test_focal_loss_and_its_gradient_equal_the_dense_ones(masked, gamma, monkeyp
     torch.testing.assert_close(*(torch.autograd.grad(total, logits) for total in totals))
 
 
+def test_the_focal_gradient_rounds_as_it_did_for_stored_runs():
+    logits = 8 * torch.randn(2, 50, 7, generator=torch.Generator().manual_seed(0))
+    p, softplus = logits.sigmoid(), torch.nn.functional.softplus(logits)
+    _, gradient = focal.sweep(logits, torch.ones(2, 50), None, 2.0)
+    assert torch.equal(gradient, (2 * softplus).lerp(torch.ones(()), p) * p.square())
+
+
 @pytest.mark.parametrize("gamma", [0, 0.5, 3])
 def test_the_focal_losss_shortcut_honours_its_settings(gamma):
     network = detector("retinanet", "loss=focal", f"loss.gamma={gamma}", "loss.alpha=0.4").network

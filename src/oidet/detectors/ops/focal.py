@@ -60,7 +60,13 @@ def background_slopes(logits: Tensor, background: Tensor, gamma: Tensor) -> Tens
 def slope(logits: Tensor, gamma: float | Tensor) -> Tensor:
     """The derivative of a negative's loss."""
     p = logits.sigmoid()
-    return F.softplus(logits).mul_(gamma).lerp_(p.new_ones(()), p).mul_(p.pow_(gamma))
+    return _slope_over_focus(F.softplus(logits), p, gamma).mul_(p.pow_(gamma))
+
+
+def _slope_over_focus(softplus: Tensor, p: Tensor, gamma: float | Tensor) -> Tensor:
+    """Overwrites `softplus`. Multiplying by the focus first would save an operation, but it rounds
+    otherwise, so runs that earlier versions stored would resume to slightly other weights."""
+    return softplus.mul_(gamma).lerp_(p.new_ones(()), p)
 
 
 def _terms(logits: Tensor, classes: Tensor | None, gamma: float | Tensor) -> tuple[Tensor, Tensor]:
@@ -69,8 +75,9 @@ def _terms(logits: Tensor, classes: Tensor | None, gamma: float | Tensor) -> tup
     x = logits.float()
     p = x.sigmoid()
     focus = p.pow(gamma) if classes is None else p.pow(gamma).mul_(classes[:, None])
-    losses = F.softplus(x).mul_(focus)
-    return losses.sum(dim=2), losses.mul_(gamma).lerp_(focus, p)
+    softplus = F.softplus(x)
+    losses = (softplus * focus).sum(dim=2)
+    return losses, _slope_over_focus(softplus, p, gamma).mul_(focus)
 
 
 class _KnownGradient(torch.autograd.Function):
