@@ -29,9 +29,11 @@ nav:
       - Reproducing 54.9 against 65.0: reproducing.md
       - Clusters: clusters.md
   - Reference:
+      - Settings: settings.md
       - Python API: api.md
       - Performance: performance.md
       - Development: development.md
+      - Changes: repository/CHANGELOG.md
 
 theme:
   name: material

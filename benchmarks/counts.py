@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from oidet.classes import Classes
-from oidet.cli.assembly import Assembly
-from oidet.cli.settings import Settings
+from oidet.config.assembly import Assembly
+from oidet.config.compose import settings_of
 from oidet.detectors.inputs import Images, Targets
 from oidet.reports.console import print_table
 from oidet.training.passes import merged
@@ -79,7 +79,7 @@ def counted(*, pretend: bool = False) -> Iterator[Count]:
 
 
 def step_counts(model: str, per_pass: int) -> dict[str, float]:
-    run = Assembly(Settings.compose("train", ["dataset=oi_v6", f"model={model}"]))
+    run = Assembly(settings_of("train", ["dataset=oi_v6", f"model={model}"]))
     with torch.device("meta"):
         network = run.model(Classes.named(map(str, range(601))), []).network.to("meta")
         size, passes = run.data.batching.micro_batch, run.data.batching.accumulation(8) // per_pass

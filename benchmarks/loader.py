@@ -10,8 +10,8 @@ import torch
 from measuring import ratios, save, with_range
 from photo_workload import annotate, draw_photos
 
-from oidet.cli.assembly import Assembly
-from oidet.cli.settings import Settings
+from oidet.config.assembly import Assembly
+from oidet.config.compose import settings_of
 from oidet.data.photo_source import PhotoSource
 from oidet.reports.console import print_table
 from oidet.training.batches import Pipeline, TrainingBatches
@@ -22,7 +22,7 @@ PHOTOS, WARMUP = 256, 2
 
 
 def batches_of(model: str, photos: PhotoSource) -> TrainingBatches:
-    run = Assembly(Settings.compose("train", ["dataset=oi_v6", f"model={model}"]))
+    run = Assembly(settings_of("train", ["dataset=oi_v6", f"model={model}"]))
     split, size = annotate(photos), run.data.batching.micro_batch
     with torch.device("meta"):
         input_size = run.model(split.classes, []).network.input_size

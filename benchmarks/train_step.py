@@ -42,14 +42,14 @@ def contend(args: Namespace, model: str, contender: str) -> dict[str, Any]:
     from lightning_fabric.utilities import move_data_to_device
     from stock import stock_inputs, stock_model
 
-    from oidet.cli.assembly import Assembly
-    from oidet.cli.settings import Settings
+    from oidet.config.assembly import Assembly
+    from oidet.config.compose import settings_of
     from oidet.training.batches import Pipeline, TrainingBatches
     from oidet.training.compiling import Compiled
     from oidet.training.loaders import Loader
 
     loss = "federated" if "federated" in contender else "standard"
-    run = Assembly(Settings.compose("train", ["dataset=oi_v6", f"model={model}", f"loss={loss}"]))
+    run = Assembly(settings_of("train", ["dataset=oi_v6", f"model={model}", f"loss={loss}"]))
     size, photos = args.batch or run.data.batching.micro_batch, PhotoSource(args.photos)
     split, device = annotate(photos), torch.device(args.device)
     torch.manual_seed(0)
@@ -69,7 +69,7 @@ def contend(args: Namespace, model: str, contender: str) -> dict[str, Any]:
     if contender == "stock":
         del ours
     trained = [weights for weights in network.parameters() if weights.requires_grad]
-    optimiser = run.module.keywords["optimizer"](trained, lr=1e-7)
+    optimiser = run.optimizer(trained, lr=1e-7)
     if contender == "stock":
         optimiser.param_groups[0]["fused"] = None
     autocast = torch.autocast(device.type, torch.bfloat16, enabled="bf16" in contender)
@@ -83,9 +83,7 @@ def contend(args: Namespace, model: str, contender: str) -> dict[str, Any]:
             else:
                 ours.detect([picture], [0])
 
-    def step(batch: Any) -> None:
-        batch = move_data_to_device(batch, device)
-        optimiser.zero_grad()
+    def accumulate(batch: Any) -> Any:
         with autocast, compiled():
             if contender == "stock":
                 losses = network(*stock_inputs(batch, first_label=model != "retinanet"))
@@ -94,8 +92,13 @@ def contend(args: Namespace, model: str, contender: str) -> dict[str, Any]:
                 losses = network.losses(batch.images, batch.targets, *sharing)
         total = sum(losses.values())
         total.backward()
+        return total.detach()
+
+    def step(passes: list[Any]) -> None:
+        optimiser.zero_grad()
+        total = sum(map(accumulate, move_data_to_device(passes, device)))
         torch.nn.utils.clip_grad_norm_(
-            network.parameters(), run.module.keywords["clip_norm"] or 1e9
+            network.parameters(), run.settings["recipe.clip_norm"] or 1e9
         )
         optimiser.step()
         assert total.isfinite()

@@ -1,7 +1,8 @@
 """A MkDocs hook that brings the files which the manual links to into the site.
 
 The pages link to examples, config files and notebooks by their paths in the repository, so that the
-links work on GitHub. For the site, each such file or folder becomes a page below `repository/`.
+links work on GitHub. For the site, each such file or folder becomes a page below `repository/`. The
+hook also fills the list of settings in from the schema.
 """
 
 import posixpath
@@ -13,6 +14,8 @@ from typing import Any
 from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File, Files
 from nbconvert import MarkdownExporter
+
+from oidet.cli.help import settings_tables
 
 ROOT = Path(__file__).resolve().parents[1]
 LINK = re.compile(r"(?<=\]\()(?!\w+:|#)[^)#\s]+")
@@ -44,7 +47,8 @@ def on_files(files: Files, config: Any) -> Files:
 
     for source, page in pages:  # which grows as links are followed
         if source.endswith((".md", ".ipynb")):
-            page.content_string = LINK.sub(partial(relink, source), page.content_string)
+            text = page.content_string.replace("<!-- settings -->", settings_tables())
+            page.content_string = LINK.sub(partial(relink, source), text)
     return files
 
 

@@ -103,14 +103,11 @@ def detector(model, *more, classes=3, dataset="toy"):
     import torch
 
     from oidet.classes import Classes
-    from oidet.cli.config import compose
-    from oidet.cli.model_factory import ModelFactory
-    from oidet.cli.settings import Settings
+    from oidet.config.compose import settings_of
+    from oidet.config.model import ModelFactory
 
     torch.manual_seed(0)
-    factory = ModelFactory(
-        Settings(compose("train", [f"model={model}", f"dataset={dataset}", *more]))
-    )
+    factory = ModelFactory(settings_of("train", [f"model={model}", f"dataset={dataset}", *more]))
     if isinstance(classes, int):
         classes = Classes.named(f"class {i:03}" for i in range(classes))
     return factory(classes, [1] * len(classes))

@@ -87,7 +87,7 @@ def test_retrain_needs_only_the_run(small, oidet_command, refusal):
     assert "no setting recipe.epocs" in refusal("retrain", "first run", "recipe.epocs=1")
     assert "not the directory of a finished" in refusal("retrain", "absent")
     Path("second/config.yaml").write_text("model: [")
-    assert "does not hold all of the run's settings" in refusal("retrain", "second")
+    assert "is missing or damaged" in refusal("retrain", "second")
     old["model"]["head"] = {"_target_": "os.getcwd"}
     Path("first run/config.yaml").write_text(yaml.safe_dump(old))
     assert "--trust-code" in refusal("retrain", "first run")

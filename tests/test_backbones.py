@@ -12,7 +12,7 @@ from helpers import assert_same_weights, checkpoint, detector, settings, train
 from tiny_models import save_backbone
 
 import oidet
-from oidet.cli.config import CONF
+from oidet.config.files import CONF
 from oidet.detectors.backbones.feature_cache import FeatureCache
 from oidet.detectors.backbones.hf import VisionTransformer
 from oidet.detectors.backbones.timm import Timm

@@ -76,4 +76,4 @@ def test_the_verdict_names_what_would_mislead(oidet_command, refusal):
     Path("d/images/train/3.jpg").write_text("no photo")
     assert "1 photos are missing or broken" in refusal(*CHECK)
     assert "Verdict: not ready" in page()
-    assert "trains nothing" in refusal(*CHECK, "trainer.max_steps=5")
+    assert "only where oidet makes the Trainer" in refusal(*CHECK, "trainer.max_steps=5")

@@ -20,7 +20,7 @@ from oidet.scoring.result import class_result
 BOXES = {"a": 3, "b": 30, "c": 300}
 
 
-def write_run(path, skill, seed, values=None, *, finished=True, digest="same", **config):
+def write_run(path, skill, seed, values=None, *, finished=True, digest="same", code=None, **config):
     """A run directory of a detector that finds each of 120 boxes with the chance `skill`."""
     run, rng = RunDirectory(Path(path)), np.random.default_rng([seed, int(100 * skill)])
     run.path.mkdir(parents=True)
@@ -37,7 +37,9 @@ def write_run(path, skill, seed, values=None, *, finished=True, digest="same", *
         run.write_evidence(Evidence(tuple(BOXES), image, image, label, matches))
         about = {"format": 1, "protocol": "voc", "frequencies_from": "training", "classes": classes}
         about["mAP"] = np.mean([entry["ap"] for entry in classes])
-        run.write_metrics(about | {"validation": {"digest": digest, "images": 120}})
+        run.write_metrics(
+            about | {"validation": {"digest": digest, "images": 120}, "code": code or {}}
+        )
 
 
 @pytest.fixture
@@ -102,6 +104,17 @@ def test_what_is_pooled(oidet_command):
     }
     assert arms("a0", "a1") == {"a0": 1, "a1": 1}
     assert arms("a0", "--arm", "=mine", "a1", "b0") == {"a0": 1, "'=mine": 2}
+
+
+def test_runs_of_other_code_are_no_seeds_and_equal_arms_are_pointed_out(oidet_command):
+    for seed, code in enumerate("aabb"):
+        write_run(f"runs/{seed}", 0.5, seed, code={"my_loss": code})
+    printed = oidet_command("compare", "runs", "--csv=table.csv", "--resamples=20")
+    assert list(table().xs("all", level=1).seeds) == [2, 2]
+    assert "runs/2 is not pooled with runs/0" in printed and "my_loss" in printed
+    assert "same AP" not in printed
+    write_run("twin", 0.5, 0, group_of="drop")
+    assert "same AP for every class" in oidet_command("compare", "runs/0", "twin", "--resamples=20")
 
 
 def test_refusals(sweep, refusal):

@@ -40,7 +40,7 @@ def run(site):
 
 @pytest.mark.slow
 def test_each_of_the_nine_parts_alters_the_result(run, site, small):
-    assert str(site) in run("-c", "import oidet.cli.config as c; print(c.CONF)")
+    assert str(site) in run("-c", "import oidet.config.files as c; print(c.CONF)")
     shutil.copytree(small, "data/toy")
     run("one_at_a_time.py", *SHORT)
     weights = {path.name: checkpoint(path)["state_dict"] for path in Path("runs").iterdir()}

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 from helpers import (
     assert_close,
     assert_same_weights,
@@ -18,12 +17,12 @@ from helpers import (
     train,
 )
 
-from oidet.cli.config import CONF
 from oidet.detectors.inputs import Targets
 from oidet.detectors.losses.base import Assigned, ClassLoss, Level
 from oidet.detectors.losses.efl import EqualizedFocal
 from oidet.detectors.losses.eqlv2 import EQLv2
 from oidet.detectors.losses.seesaw import Seesaw
+from oidet.schema.catalogue import SETTINGS
 
 LOSSES = (EQLv2, Seesaw, EqualizedFocal)
 
@@ -103,8 +102,8 @@ def test_every_setting_of_a_loss_changes_it(kind):
         end_step(loss)
         return loss(logits, rows(labels)).sum().item()
 
-    own = yaml.safe_load((CONF / "loss" / f"{kind.name}.yaml").read_text())
-    assert own.pop("name") == kind.name and second_step(**own) == second_step()
+    own = {x.key.removeprefix("loss."): x.default for x in SETTINGS if kind.name in x.parts}
+    assert second_step(**own) == second_step()
     assert len({second_step(), *(second_step(**{k: v / 2}) for k, v in own.items())}) == 4
 
 

@@ -5,24 +5,26 @@ import inspect
 import re
 import shlex
 import shutil
+import sys
 import tomllib
 from argparse import ArgumentParser
 from contextlib import suppress
 from functools import cache
-from itertools import zip_longest
 from pathlib import Path
 
-import hydra
 import pytest
 import yaml
+from exports import voc
 from helpers import ROOT
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from manual import PAGES, blocks, commands, oidet_arguments, save, spans, text_of
 
 import oidet
-from oidet.cli.config import CONF, hydra_ready, known_settings
+from oidet.cli.help import USAGE, settings_tables
 from oidet.cli.main import COMMANDS, WITH_SETTINGS, main
-from oidet.cli.usage import USAGE
+from oidet.config.files import CONF
+from oidet.schema.catalogue import GROUPS, SETTINGS
+
+KEYS = [x.key for x in SETTINGS] + [f"{group}.name" for group in GROUPS]
 
 
 class Parsed(Exception):
@@ -31,29 +33,26 @@ class Parsed(Exception):
 
 @cache
 def compose(command, *arguments):
-    """Compose the settings, with each value of a sweep at least once."""
-    arguments, fixed = list(arguments), []
-    if "--config-dir" in arguments:
-        fixed.append(f"hydra.searchpath=['file://{Path('conf').resolve().as_posix()}']")
-    for flag in {"--config-dir", "--cfg"} & set(arguments):
-        del arguments[arguments.index(flag) : arguments.index(flag) + 2]
-    settings, swept = [x for x in arguments if x not in ("-m", "--resolve")], []
-    for text, setting in zip(
-        settings, OverridesParser.create().parse_overrides(settings), strict=True
-    ):
-        key = text.partition("=")[0]
-        if options(key) and text.endswith("=NAME"):  # stands for any option
-            continue
-        if not setting.is_sweep_override():
-            fixed.append(text)
-        elif "glob(" in text:
-            assert "-m" in arguments and options(key)
-        else:
-            assert "-m" in arguments, "a list of values needs -m"
-            swept.append([f"{key}={value}" for value in setting.sweep_string_iterator()])
-    with hydra_ready():
-        for job in list(zip_longest(*swept)) or [()]:
-            hydra.compose("train" if command == "plan" else command, [*fixed, *filter(None, job)])
+    """Give the command to oidet itself, up to where each job's work would begin."""
+    jobs = []
+
+    def work(settings):
+        jobs.append(settings)
+        return {}
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("launching.run", "datasets._check", "datasets._pack", "planning._plan"):
+            patch.setattr(f"oidet.cli.{name}", work)
+        if "hydra/launcher=slurm" in arguments:  # whose jobs would go to a queue
+            patch.setattr("oidet.cli.jobs.run_with_hydra", lambda *x: jobs.append(x))
+        main([command, *arguments])
+    assert jobs or "--cfg" in arguments
+
+
+def mention(command, *arguments):
+    """Within a sentence a command may lack settings that it needs, and NAME is any option."""
+    named = [x for x in arguments if not (x.endswith("=NAME") and options(x.partition("=")[0]))]
+    compose(command, *(x for x in named if x != "-m" and "RUN" not in x), "--cfg", "job")
 
 
 def parse(arguments):
@@ -69,6 +68,7 @@ def parse(arguments):
         def stop(parser, *args, **kwargs):
             left = real(parser, *args, **kwargs)[1]
             if command in ("reproduce", "retrain"):  # which hand the rest on, to `train` or sbatch
+                patch.undo()
                 compose("train", *(x for x in left if not x.startswith("--")))
             else:
                 assert not left, f"oidet {command} does not take {left}"
@@ -106,7 +106,7 @@ def check_setting(text):
     if options(key) and re.fullmatch(r"[a-z0-9_]+", value):
         assert value in options(key)
     elif re.fullmatch(r"(dataset|model|recipe|sampler|loss|trainer|logger)\.[a-z_.]+", key):
-        assert text[0] == "+" or any(f"{x}.".startswith(f"{key}.") for x in known_settings())
+        assert text[0] == "+" or any(f"{x}.".startswith(f"{key}.") for x in KEYS)
 
 
 def check_python(source):
@@ -134,6 +134,8 @@ def check_span(text):
         if command in COMMANDS and command not in WITH_SETTINGS:
             flags = {x.partition("=")[0] for x in rest if x.startswith("--")}
             assert flags <= flags_of(command)
+        elif command in WITH_SETTINGS and "--help" not in rest:
+            mention(command, *rest)
         else:
             check_command(words)
     elif re.fullmatch(r"oidet\.\w+(\(.*\))?", text):
@@ -153,6 +155,19 @@ def flags_of(command):
     return set(re.findall(r"--[\w-]+", str(found.value)))
 
 
+@pytest.fixture(autouse=True)
+def _folders(trained, tmp_path, monkeypatch):
+    """What the pages take for granted."""
+    for root in ("my-data", "other-data", "plantdoc"):
+        voc(root, root, ["p1", "p2"])
+    Path("runs/mine").mkdir(parents=True)
+    shutil.copy(trained / "config.yaml", "runs/mine")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    for file in tmp_path.glob("*.py"):
+        sys.modules.pop(file.stem, None)
+
+
 def faults(check, items):
     for item in items:
         try:
@@ -164,7 +179,7 @@ def faults(check, items):
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_examples_parse_and_compose(page):
     by_language = {"sh": [], "python": [], "yaml": [], "json": [], "text": [], "": []}
-    shutil.copytree(ROOT / "examples/extend/conf", "conf")
+    shutil.copytree(ROOT / "examples/extend", ".", dirs_exist_ok=True)
     for block in blocks(page):
         save(block)
         by_language[block.language].append(block.text)
@@ -189,6 +204,8 @@ def test_a_pages_examples_parse_and_compose(page):
         "srun --gpus=1 oidet eval checkpoint=a.ckpt spilt=test",
         "oidet predict runs/mine photos --paint out",
         "oidet reproduce --partition=gpu dataset.rot=/data",
+        "oidet train model=retinanet method=tsd",
+        "oidet train recipe.decay_epochs=8",
         "make nothing",
         'pip install ".[nothing]"',
     ],
@@ -211,7 +228,6 @@ def test_help_explains_real_settings_with_examples_that_compose(command, oidet_c
     assert all(name in shown for name in options("dataset"))
     examples = re.findall(r"^  (oidet .*)", shown, re.MULTILINE)
     assert examples and not list(faults(check_command, map(shlex.split, examples)))
-    assert all(key in known_settings() or options(key) for key in USAGE[command].settings)
     assert f"docs/{USAGE[command].page}.md" in PAGES
 
 
@@ -225,3 +241,11 @@ def test_one_table_lists_every_extra():
 
 def test_the_reference_lists_the_whole_api():
     assert set(re.findall(r"^::: oidet\.(\w+)$", text_of("docs/api.md"), re.M)) == {*oidet.__all__}
+
+
+def test_the_manuals_list_and_the_command_have_every_setting(oidet_command, refusal):
+    listed, printed = settings_tables(), oidet_command("settings")
+    assert all(f"| `{x.key}` |" in listed and f"\n  {x.key} " in printed for x in SETTINGS)
+    assert "<!-- settings -->" in text_of("docs/settings.md")
+    assert "model.short_side" in oidet_command("settings", "imgsz")
+    assert "No setting mentions" in refusal("settings", "unicorn")

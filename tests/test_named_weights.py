@@ -15,7 +15,9 @@ from tiny_models import save_detector
 
 import oidet
 from oidet.classes import Classes
-from oidet.cli.config import CONF, compose
+from oidet.config.compose import settings_of
+from oidet.config.evaluation import adopt_dataset
+from oidet.config.files import CONF
 from oidet.data import download
 from oidet.data.layouts.open_images import google_files
 from oidet.detectors.io import checkpoint, mmdetection, published
@@ -26,7 +28,7 @@ NAME = "ssd_v6_group"
 
 @pytest.mark.parametrize("name", published.RELEASES)
 def test_a_release_is_built_as_its_experiment_is(name):
-    release, config = published.RELEASES[name], compose("train", [f"experiment={name}"])
+    release, config = published.RELEASES[name], settings_of("train", [f"experiment={name}"])
     assert (CONF / "experiment" / f"{name}.yaml").exists()
     assert release.dataset == config["dataset"]["name"]
     assert ("_cas_" in release.file) == (config["sampler"]["name"] == "class_aware")
@@ -89,7 +91,11 @@ def test_published_weights_are_fetched_once_and_scored_on_their_dataset(
     file, asked = served
     scoring = ("micro_batch=1", "trainer.limit_val_batches=1", "workers=0", "run_dir=scored")
     printed = oidet_command("eval", f"checkpoint={NAME}", f"dataset.root={small}", *scoring)
-    assert "Published by MMDetection for the full run: 35.4" in printed
+    assert "Published by" not in printed  # which is of the whole split
+    for more, shown in (((), 0.354), (("model.flip=true",), None), (("split=test",), None)):
+        chosen = settings_of("eval", [f"checkpoint={NAME}", *more])
+        adopt_dataset(chosen, checkpoint.Checkpoint(Path(NAME), {}))
+        assert chosen.get("published.mAP") == shown
     assert "name: oi_v6" in Path("scored/config.yaml").read_text()
     assert len(asked) == 3 and asked[-1] == f"/{file.parent.name}/{file.name}"
     options = ("dataset=oi_v6", f"dataset.root={small}", "model=ssd", f"init_from={NAME}")

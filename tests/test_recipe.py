@@ -11,10 +11,10 @@ import torch
 from helpers import detector, history, settings, train
 
 import oidet
-from oidet.cli.assembly import Assembly
-from oidet.cli.config import CONF, compose
-from oidet.cli.settings import Settings
-from oidet.cli.watchers import published_figures
+from oidet.config.assembly import Assembly
+from oidet.config.compose import settings_of
+from oidet.config.files import CONF
+from oidet.config.watchers import published_figures
 from oidet.detectors.inputs import MEAN
 from oidet.training.targets import Objects
 from oidet.training.transforms import ssd as augmentation
@@ -23,22 +23,22 @@ PASS = 27_236
 
 
 def published(*overrides):
-    return Assembly(Settings(compose("train", ["dataset=oi_v6", *overrides])))
+    return Assembly(settings_of("train", ["dataset=oi_v6", *overrides]))
 
 
 def optimiser(run):
-    return run.module.keywords["optimizer"]([torch.zeros(1, requires_grad=True)]).defaults
+    return run.optimizer([torch.zeros(1, requires_grad=True)]).defaults
 
 
-def rate(run, *position):
-    return optimiser(run)["lr"] * run.module.keywords["schedule"](*position)
+def rate(run, step, total_steps, pass_steps):
+    return optimiser(run)["lr"] * run.recipe_schedule(pass_steps)(step, total_steps, pass_steps)
 
 
 def test_the_six_experiments():
     found = {}
     for path in (x for x in (CONF / "experiment").glob("*.yaml") if "by MMDet" in x.read_text()):
-        config = compose("train", [f"experiment={path.stem}"])
-        run, data = Assembly(Settings(config)), config["dataset"]["name"]
+        config = settings_of("train", [f"experiment={path.stem}"])
+        run, data = Assembly(config), config["dataset"]["name"]
         assert (config["trainer"]["precision"], config["published"]["protocol"]) == (32, "mmdet")
         batching, sampler = run.data.batching, run.data.sampler.name
         assert (
@@ -59,33 +59,34 @@ def test_the_six_experiments():
 
 @pytest.mark.parametrize("name", ["tsd_challenge2019", "challenge2019_best"])
 def test_the_experiments_with_tsds_head_train_and_report(name, small, oidet_command):
-    full = compose("train", [f"experiment={name}"])
+    full = settings_of("train", [f"experiment={name}"])
     assert (full["model"]["backbone"], full["recipe"]["epochs"]) == ("resnet50", 12)
     tiny = [f"model.{x}" for x in ("backbone=tiny", "backbone_weights=none", "short_side=96")]
     tiny += [f"model.{x}=16" for x in ("channels", "hidden", "proposals", "roi_samples")]
     short = ("dataset=toy", "trainer.max_steps=1", "trainer.limit_val_batches=1", "global_batch=2")
     output = oidet_command("train", *settings(small, "run", f"experiment={name}", *tiny, *short))
     assert "loss_box_margin" in Path("run/history.jsonl").read_text()
-    assert ("by TSD's authors for the full run: 72.2 (tsd)" in output) == ("best" not in name)
+    assert "72.2" not in output and (full.get("published.mAP") == 0.722) == ("best" not in name)
 
 
 def test_learning_rates():
     run = published()
     assert run.data.batching.steps(1_743_042) == PASS
-    assert run.module(detector("ssd")).planned_steps(SimpleNamespace(pass_steps=PASS)) == 12 * PASS
+    module = oidet.DetectionModule(detector("ssd"), epochs=run.settings["recipe.epochs"])
+    assert module.planned_steps(SimpleNamespace(pass_steps=PASS)) == 12 * PASS
     rates = {0: 0.00125, 13_000: 0.040625, 26_000: 0.08, 8 * PASS - 1: 0.08, 8 * PASS: 0.008}
     for step, expected in (rates | {11 * PASS: 0.0008}).items():
         assert rate(run, step, 12 * PASS, PASS) == pytest.approx(expected)
     ssd = published("model=ssd")
     assert ssd.data.batching.steps(1_743_042) == 20_427
     assert [rate(ssd, s, 1, 20_427) for s in (0, 20_000)] == pytest.approx([4e-5, 0.04])
-    assert (run.module.keywords["clip_norm"], optimiser(run)["weight_decay"]) == (35, 1e-4)
-    assert (ssd.module.keywords["clip_norm"], optimiser(ssd)["weight_decay"]) == (None, 5e-4)
+    assert (run.settings["recipe.clip_norm"], optimiser(run)["weight_decay"]) == (35, 1e-4)
+    assert (ssd.settings["recipe.clip_norm"], optimiser(ssd)["weight_decay"]) == (None, 5e-4)
 
 
 def test_another_batch_scales_the_rate_and_max_steps_does_not(small):
     run = published("global_batch=16")
-    assert (optimiser(run)["lr"], run.module.keywords["schedule"].warmup_steps) == (0.02, 104_000)
+    assert (optimiser(run)["lr"], run.recipe_schedule(4 * PASS).warmup_steps) == (0.02, 104_000)
     for steps in (2, 3):
         options = ("trainer.limit_val_batches=0", "trainer.log_every_n_steps=1")
         train(small, f"run{steps}", f"trainer.max_steps={steps}", *options)
@@ -106,7 +107,7 @@ def test_what_trains_and_how_it_starts(model, classes, weights, trained):
     assert sum(p.numel() for p in tensors.values()) == weights
     (group,) = (
         published(f"model={model}")
-        .module.keywords["optimizer"](p for p in network.parameters() if p.requires_grad)
+        .optimizer(p for p in network.parameters() if p.requires_grad)
         .param_groups
     )
     assert sum(p.numel() for p in group["params"]) == trained
@@ -161,8 +162,8 @@ def test_ssd_boxes_follow_their_pixels(monkeypatch):
     picture[20:80, 30:90] = 255
     boxes = np.array([[30.0, 20, 90, 80], [140, 100, 160, 120]])
     for _ in range(40):
-        view, (moved, _) = augmentation.SSDAugmentation(100)(
-            picture, Objects(boxes, np.ones(2)), rng
+        view, (moved, _) = augmentation.SSDAugmentation()(
+            picture, Objects(boxes, np.ones(2)), rng, oidet.InputSize(100)
         )
         if moved[0, 2] > moved[0, 0]:
             y, x = np.nonzero(view[..., 0] > 190)

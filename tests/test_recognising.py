@@ -12,7 +12,7 @@ from exports import NAMES, boxes_of, coco, expected, photo, voc, write, yolo, yo
 from helpers import metrics, train
 
 from oidet.annotations import Annotations
-from oidet.cli.settings import Settings
+from oidet.config.compose import settings_of
 from oidet.data import holdout
 from oidet.data.dataset import Dataset
 from oidet.data.layouts.open_images import google_files
@@ -308,7 +308,7 @@ def test_the_recipe_follows_the_format(small):
     roboflow_coco("d"), roboflow_yolo("e")
 
     def values(root, *more):
-        return Settings.compose("train", ["dataset=auto", f"dataset.root={root}", *more]).values
+        return settings_of("train", ["dataset=auto", f"dataset.root={root}", *more]).values
 
     assert [values(root)["group_of"] for root in "de"] == ["ignore", "keep"]
     assert values("d", "group_of=drop")["group_of"] == "drop"

@@ -9,8 +9,9 @@ import pytest
 import torch
 from helpers import ROOT, checkpoint, metrics, settings, train
 
-from oidet.cli.config import compose
-from oidet.cli.sweeps import plan_sweep
+from oidet.config.compose import settings_of
+from oidet.config.request import Request
+from oidet.config.sweeps import Sweep
 from oidet.jobs.identity import folder_for
 
 SHORT = ("trainer.max_steps=1", "trainer.limit_val_batches=0")
@@ -45,20 +46,20 @@ def test_format_1_predicts_and_resumes_as_it_did(name, oidet_command, refusal):
 
 
 def default_folder(*overrides):
-    return folder_for(compose("train", overrides) | {"micro_batch": 8}, "run").name
+    return folder_for(settings_of("train", overrides).values | {"micro_batch": 8}, "run").name
+
+
+def sweep_folder(*overrides):
+    return Sweep.planned(Request.of("train", ["seed=0,1", *overrides], sweeping=True)).folder
 
 
 def test_default_folders_are_the_first_releases():
-    """If this fails after a setting was added, list the setting in `identity.NEWER`."""
     circumstances = ("checkpoint_minutes=1", "dataset.cache=x", "workers=3", "logger=tensorboard")
     assert default_folder() == default_folder(*circumstances) == "run-6cad9f"
     assert default_folder("augmentation=none") != default_folder()
-    sweep = ["-m", "seed=0,1"]
-    assert (
-        plan_sweep(sweep)[0] == plan_sweep([*sweep, *circumstances])[0] == Path("runs/sweep-05f7f1")
-    )
+    assert sweep_folder() == sweep_folder(*circumstances) == Path("runs/sweep-05f7f1")
     Path("runs/sweep-4b0fd4").mkdir(parents=True)
-    assert plan_sweep([*sweep, "checkpoint_minutes=1"])[0] == Path("runs/sweep-4b0fd4")
+    assert sweep_folder("checkpoint_minutes=1") == Path("runs/sweep-4b0fd4")
 
 
 def test_init_from_counts_by_its_content(small, trained, oidet_command, refusal):

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from exports import voc
-from helpers import metrics, settings
+from helpers import history, metrics, settings
 from plain_rules import PARENTS, as_tables, average_precisions, random_case
 
 from oidet.annotations import Detections
@@ -181,14 +181,15 @@ def test_fully_labelled_balanced_data_shows_only_what_applies(oidet_command):
     page = Path("run/report.html").read_text(encoding="utf-8").partition("<body>")[2]
     for word in ("mmdet", "official", "tsd", "ancestors", "descendants", "rare"):
         assert word not in output and word not in page.partition("<script>")[0]
-    assert set(metrics("run")["protocols"]) == {"voc", "official", "mmdet", "tsd"}
+    assert set(metrics("run")["protocols"]) == {"voc"}
+    assert not {"val/mAP_official", "val/mAP_mmdet", "val/mAP_tsd"} & set(history("run")[-1])
 
 
 def test_curves_survive_a_resume_and_a_divergence():
-    history = [{"step": step, "train/loss": 1000 / step} for step in range(1, 1001)]
-    history += [{"step": 500, "val/mAP": 0.2}, {"step": 1000, "val/mAP": 0.9}]
-    history += [{"step": 1000, "val/mAP": 0.4}, {"step": 1001, "train/loss": float("nan")}]
-    loss, score = charts(history, ["rare"])
+    rows = [{"step": step, "train/loss": 1000 / step} for step in range(1, 1001)]
+    rows += [{"step": 500, "val/mAP": 0.2}, {"step": 1000, "val/mAP": 0.9}]
+    rows += [{"step": 1000, "val/mAP": 0.4}, {"step": 1001, "train/loss": float("nan")}]
+    loss, score = charts(rows, ["rare"])
     assert len(loss.lines["training"]) == 200 and np.isfinite(loss.lines["training"]).all()
     assert score.lines == {"all": [[0.5, 0.5], [1, 1]]} and score.y_ticks[-1] == (1, "40")
 

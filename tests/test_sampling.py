@@ -61,6 +61,18 @@ def test_frequencies_follow_the_formula(sampler, expected):
     assert sampler.expected_draws(IMAGES, BY_CLASS) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_photos_without_boxes_are_shown_as_often_as_shuffling_shows_them(name):
+    sampler = named(name, threshold=0.5) if "repeat" in name else named(name)
+    images = np.arange(90)
+    epoch = sampler.draw(images, BY_CLASS, np.random.default_rng(0))
+    counts = np.bincount(epoch, minlength=90)[60:]
+    assert counts.sum() == pytest.approx(len(epoch) / 3, abs=1) and np.ptp(counts) <= 1
+    assert 0.15 < np.mean(epoch[: len(epoch) // 2] >= 60) < 0.5
+    expected = sampler.expected_draws(images, BY_CLASS)
+    assert expected[60:].sum() == pytest.approx(expected.sum() / 3)
+
+
 def test_group_shows_each_image_once():
     assert sorted(draw(named("group"))) == list(IMAGES) != list(draw(named("group")))
 

@@ -69,5 +69,7 @@ def test_settings_name_them_with_their_arguments(small, refusal):
     assert built("augmentation=[{name:jitter,low:0.8},flip]") == ScaleJitter(low=0.8)
     assert built("augmentation={name:jitter,high:3}") == ScaleJitter(high=3)
     assert "it takes low, high" in refusal("train", "augmentation=[{name:jitter,lo:1}]")
-    assert "`high` of jitter is 2.0" in refusal("train", "augmentation=[{name:jitter,low:3}]")
+    assert "`high` of jitter must be at least" in refusal(
+        "train", "augmentation=[{name:jitter,low:3}]"
+    )
     assert "choose one of" in refusal("train", "augmentation=[{low:3}]")

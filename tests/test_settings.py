@@ -1,23 +1,21 @@
-"""No setting is ignored: each one changes the result, or is refused."""
+"""Settings that are refused, and the parts of a user's own that they name."""
 
 import json
 import runpy
 import sys
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+import yaml
 from helpers import OIDET, ROOT, assert_same_weights, checkpoint, finish, settings, start, train
 
 import oidet
-from oidet.cli.config import CONF
-from oidet.cli.settings import Settings
+from oidet.config.compose import settings_of
 from oidet.parts import describe
 
-SAMPLERS = [f"sampler={path.stem}" for path in (CONF / "sampler").glob("*.yaml")]
 SHORT = ("trainer.max_steps=2", "trainer.limit_val_batches=0")
 
 
@@ -26,66 +24,12 @@ def mine(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples/extend")
 
 
-def under(group, text):
-    return [f"{group}.{setting}" for setting in text.split()]
-
-
-@cache
-def outcome(small, *options):
-    """The weights after two steps, what they detect, and how long the run and an epoch would be."""
-    sizes = (
-        f"dataset.root={small}",
-        "global_batch=8",
-        "micro_batch=2",
-        "trainer.limit_val_batches=1",
-    )
-    module, data = oidet.build(*{x.partition("=")[0]: x for x in (*sizes, *options)}.values())
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = pl.Trainer(max_steps=2, accelerator="cpu", num_sanity_val_steps=0, **quiet)
-    trainer.fit(module, data)
-    found = trainer.predict(module, data)[0][0]["scores"]
-    weights = sum(x.double().abs().sum().item() for x in module.state_dict().values())
-    return weights, found.sum(), module.planned_steps(data), data.epoch_steps
-
-
-CHANGES = [
-    ("", [x for x in SAMPLERS if x != "sampler=class_aware"]),
-    ("", ["sampler.images_per_visit=2", "seed=1", "global_batch=4", "micro_batch=4", "ema=0.5"]),
-    ("", ["loss=focal", "loss=federated", "model=retinanet", "model=ssd", "augmentation=none"]),
-    ("", under("recipe", "optimizer=sgd lr=0.1 weight_decay=0.5 warmup_steps=3 warmup_start=0.5")),
-    ("", under("recipe", "epochs=999 min_steps=9 decay_epochs=[0] repeats=2 clip_norm=0.001")),
-    ("", under("recipe", "global_batch=8 augmentation=ssd")),
-    ("", under("model", "frozen=true short_side=64 long_side=96 channels=32 first_level=4")),
-    ("", under("model", "anchor_scale=2 hidden=32 anchor_samples=8 proposals=9 roi_samples=8")),
-    (
-        "dataset.classes=[Warning_sign]",
-        under("model", "score_threshold=0.5 soft_nms=true flip=true max_detections=3"),
-    ),
-    ("sampler=class_aware_oltr", ["sampler.reduce=2", "sampler.images_per_visit=3"]),
-    ("sampler=repeat_factor", ["sampler.threshold=0.5", "recipe.repeat_threshold=0.9"]),
-    ("sampler=soft_balance", ["sampler.exponent=0.1"]),
-    ("loss=federated", ["loss.sampled_classes=0", "recipe.sampled_classes=2"]),
-    ("model=retinanet loss=focal", ["loss.gamma=1", "loss.alpha=0.5", "model.head_convs=1"]),
-    ("model.head=tsd", ["model.head={name:tsd,margin:0}"]),
-    ("model=retinanet", ["loss=softmax", "loss=federated"]),
-    ("global_batch=40 micro_batch=20 sampler=group", ["group_of=ignore", "group_of=drop"]),
-]
-
-
-@pytest.mark.parametrize(("base", "changes"), CHANGES, ids=[changes[0] for _, changes in CHANGES])
-@pytest.mark.slow
-def test_every_option_changes_the_result(base, changes, small):
-    outcomes = {change: outcome(small, *base.split(), *change.split()) for change in ["", *changes]}
-    alike = [change for change, own in outcomes.items() if list(outcomes.values()).count(own) > 1]
-    assert not alike
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("+lr=0.1", "Nothing reads the setting lr. Did you mean recipe.lr?"),
+        ("+lr=0.1", "no setting lr. Did you mean recipe.lr?"),
         ("lr=0.1", "no setting lr. Did you mean recipe.lr?"),
-        ("+recipe.momentum=0.5", "Nothing reads the setting recipe.momentum."),
+        ("+recipe.momentum=0.5", "no setting recipe.momentum."),
         ("+model.chanels=8", "Did you mean model.channels?"),
         ("+dataset.clases=[a]", "Did you mean dataset.classes?"),
         ("+logger.project=x", "logger.project=x has no effect"),
@@ -94,19 +38,30 @@ def test_every_option_changes_the_result(base, changes, small):
         ("model=retinanet model.proposals=9", "model.proposals=9 has no effect"),
         ("dataset=oi_v6 model=ssd model.channels=8", "model.channels=8 has no effect"),
         ("retrain_classifier=1", "needs init_from"),
+        ("recipe.decay_epochs=8", "must be a list of epochs"),
+        ("model.short_side=96.5", "must be a whole number from 32 to 8192"),
+        ("recipe.epochs=3 recipe.min_steps=0 trainer.max_steps=0", "must be 1 or more"),
+        ("trainer=3", "Under trainer there are"),
+        ("recipe.name=mine", "recipe=NAME"),
+        ("hydra/launcher=slurm", "no effect without -m"),
+        ("seed=0,1", "add -m"),
+        ("~seed", "cannot be removed"),
+        ("my-data", "dataset.root=FOLDER"),
+        ("model.head=probe model.head.margin=0.2", "applies only to tsd"),
+        ("dataset.split_seed=3", "only to dataset.val_split=held_out"),
         ("model=retinanet model.head=tsd", "model.head=tsd has no effect"),
-        ("model.head={name:tsd,margn:1}", "Nothing reads the setting model.head.margn"),
+        ("model.head={name:tsd,margn:1}", "Did you mean model.head.margin?"),
         ("sampler=group +sampler.exponent=0.5", "sampler.exponent=0.5 has no effect"),
         ("recipe.repeat_threshold=0.5", "recipe.repeat_threshold=0.5 has no effect"),
         ("+optimizer._target_=torch.optim.SGD recipe.lr=0.5", "recipe.lr=0.5 has no effect"),
         ("+optimizer._target_=torch.optim.SGD recipe.lr=2e-3", "recipe.lr=0.002 has no effect"),
-        ("+checkpoint=x", "checkpoint=x has no effect"),
+        ("+checkpoint=x", "oidet train has no setting checkpoint"),
         ("+loss._target_=mine.loss.Adjusted +loss.strenght=1", "loss.strenght"),
         ("sampler=group +sampler._target_=mine.sampler.RareTwice", "sampler.name=group has no"),
         ("+sampler._target_=mine.absent.Sampler", "cannot be imported"),
         ("+sampler._target_=mine.callback.CentreGradients", "must be a Sampler"),
         ("--config-dir conf loss=hinge", "loss is 'hinge'; choose one of"),
-        ("--config-dir conf loss=padded", "Nothing reads the setting loss.pad."),
+        ("--config-dir conf loss=padded", "no setting loss.pad."),
         ("--config-dir conf experiment=typo", "Did you mean recipe.lr?"),
     ],
 )
@@ -125,10 +80,10 @@ def test_a_setting_that_nothing_reads_is_refused_before_any_work(options, messag
 def test_other_commands_refuse_them_too(trained, refusal):
     assert "Did you mean photos?" in refusal("check", "+photo=false")
     assert "Did you mean shard_gb?" in refusal("pack", "+shard_gbs=1")
-    assert "seed=1 has no effect" in refusal(
+    assert "eval has no setting seed" in refusal(
         "eval", f"checkpoint={trained}/checkpoints/last.ckpt", "+seed=1"
     )
-    with pytest.raises(oidet.InputError, match="makes no Trainer"):
+    with pytest.raises(oidet.InputError, match="only where oidet makes the Trainer"):
         oidet.build("trainer.max_steps=3")
 
 
@@ -218,7 +173,7 @@ def test_a_users_own_option_files(small, mine, oidet_command):
 
 def test_a_part_given_as_an_object_gets_the_recipe_of_its_name():
     def composed(*overrides, **objects):
-        values = Settings.compose("train", overrides, **objects).values
+        values = settings_of("train", overrides, **objects).values
         return [values[key] for key in ("recipe", "model", "group_of")]
 
     for name in ("coco", "oi_v6"):
@@ -285,3 +240,80 @@ class Wrapped(oidet.Backbone):
     assert oidet.load(run.checkpoint, trust_code=True).network.backbone.body.stem.stride == (8, 8)
     with pytest.raises(oidet.InputError, match=r"numpy.*could not resume"):
         oidet.train(*settings(small, "c", *SHORT), callbacks=Stateful(np.zeros(2)))
+
+
+@pytest.mark.parametrize(
+    ("command", "ours"),
+    [
+        ("train data=data.yaml", "dataset.root"),
+        ("train imgsz=640", "model.short_side"),
+        ("train epochs=10", "recipe.epochs"),
+        ("train --epochs 10", "recipe.epochs"),
+        ("train batch=16", "global_batch"),
+        ("train device=0", "trainer.devices"),
+        ("train device=cpu", "trainer.accelerator"),
+        ("train --seed=1", "seed="),
+        ("eval model=best.pt", "checkpoint"),
+        ("eval checkpoint=a batch=2", "micro_batch"),
+        ("val model=best.pt", "oidet eval checkpoint="),
+    ],
+)
+def test_other_tools_habits_are_answered_with_our_names(command, ours, refusal):
+    message = refusal(*command.split())
+    assert ours in message and "+" not in message
+
+
+def test_a_plus_changes_nothing():
+    words = ["method=seesaw", "seed=1", "trainer.val_check_interval=5", "loss.p=0.5"]
+    plain, added = (settings_of("train", [plus + x for x in words]) for plus in ("", "+"))
+    assert plain.values == added.values and plain["trainer.val_check_interval"] == 5
+
+
+def test_a_wrong_setting_is_refused_before_torch_is_imported():
+    Path("own.py").write_text("import torch")
+    Path("probe.py").write_text("""
+import sys
+from oidet.cli.main import main
+for words in (
+    "train recipe.decay_epochs=8", "train model.short_side=96.5",
+    "train model=retinanet method=tsd", "train +trainer.nonsense=1",
+    "train model=ssd loss=seesaw", "train global_batch=6 micro_batch=4",
+    "train -m seed=0,-1", "train +model._target_=own.Net sed=1", "train init_from=probe.py sed=1",
+    "eval checkpoint=a model.flip=3", "check imgsz=1", "plan ema=2", "train --help",
+):
+    try:
+        main(words.split())
+        assert "--help" in words
+    except SystemExit as stop:
+        assert str(stop.code).startswith("Error: "), words
+    assert "torch" not in sys.modules, words""")
+    finish(start([sys.executable, "probe.py"]))
+    assert not Path("runs").exists()
+
+
+NAMES = ["1.10", "2024_05_02", "données", "my data (1)", "a,b", "true", "l'été [2]", "x=1", "007"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_path_is_text(name, small, oidet_command):
+    keys = ("dataset.root", "run_dir", "dataset.cache", "init_from", "dataset.val_photos")
+    typed = settings_of("train", ["dataset=toy", *(f"{key}={name}" for key in keys)])
+    assert [typed[key] for key in keys] == [name] * len(keys)
+    Path("data").mkdir()
+    Path("data", name).symlink_to(small)
+    oidet_command("pack", f"dataset.root=data/{name}", f"out={name}", "splits=validation")
+    assert Path(name, "shards.json").exists()
+
+
+def test_names_and_the_paths_of_a_sweep_are_text(small, oidet_command, refusal):
+    named = settings_of("train", ["dataset.classes=[1.10, Café, Men's shoe,007]"])
+    assert named["dataset.classes"] == ["1.10", "Café", "Men's shoe", "007"]
+    assert settings_of("train", ["run_dir='a b'", "dataset.cache=null"])["run_dir"] == "a b"
+    for name in ("1.10", "données"):
+        Path(name).symlink_to(small)
+    oidet_command("train", "-m", *settings("1.10,données", "l'été (1)", *SHORT))
+    saved = [yaml.safe_load(x.read_bytes()) for x in Path("l'été (1)").glob("*/config.yaml")]
+    assert sorted(x["dataset"]["root"] for x in saved) == ["1.10", "données"]
+    Path("conf/dataset").mkdir(parents=True)
+    Path("conf/dataset/mine.yaml").write_text("name: toy\nroot: 1.10")
+    assert "in quotes" in refusal("train", "--config-dir=conf", "dataset=mine")

@@ -145,19 +145,17 @@ def test_micro_batches_of_one_shape_lose_nothing_by_sharing_a_pass(options):
     assert not torch.allclose(3 * as_one, alone[0], rtol=1e-4)
 
 
-def test_padding_changes_the_smaller_micro_batch_near_its_edge_only():
-    network = detector("retinanet", "model.frozen=true").network
-    for layer in network.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):  # as after training, zeros do not stay zeros
-            torch.nn.init.normal_(layer.bias)
-    batches = [micro_batch(0, width=448, height=64), micro_batch(2, width=512, height=64)]
-    together = network.features(shared(batches)[0])[0]
-    narrow, wide = (network.features(images)[0] for images, _ in batches)
-    differs = (together[:2, ..., :56] - narrow).abs().amax(dim=(0, 1, 2)) > 1e-4
-    assert differs[-1] and not differs[:28].any()
-    torch.testing.assert_close(together[2:], wide, rtol=0, atol=1e-4)
-    alone, found = outcome(network, *batches)[0], outcome(network, shared(batches))[0]
-    assert not found.equal(alone) and torch.allclose(found, alone, rtol=0.01)
+def test_sharing_passes_changes_no_result_with_photos_of_several_shapes(small):
+    options = (UNSCORED, "model.frozen=true", "recipe.optimizer=sgd", "recipe.warmup_steps=0")
+    options += ("trainer.max_steps=3", "model.proposals=900")  # more than some photos have
+    sizes = []
+    watch = pl.callbacks.LambdaCallback(
+        on_train_batch_start=lambda *x: sizes.extend(len(batch.ids) for batch in x[2])
+    )
+    train(small, "alone", *options)
+    oidet.train(*settings(small, "shared", *options, "micro_batches_per_pass=4"), callbacks=watch)
+    assert_same_weights("alone", "shared", tolerance=1e-6)
+    assert sum(sizes) == 24 and 3 < len(sizes) < 12
 
 
 def test_a_run_that_shares_passes_resumes_and_skips_what_it_cannot_read(copied):

@@ -227,5 +227,7 @@ def test_what_cannot_be_used_is_refused(tiny, small, refusal):
     command = ("train", f"dataset.root={small}", "model=transformers")
     assert "Set model.weights" in refusal(*command)
     assert "give hf:OWNER/NAME" in refusal(*command, "model.weights=facebook/detr-resnet-50")
-    assert "takes no `loss`" in refusal(*command, "model.weights=hf:model", "loss=focal")
+    assert "a model that takes a class loss" in refusal(
+        *command, "model.weights=hf:model", "loss=focal"
+    )
     assert "has no effect" in refusal(*command, "model.weights=hf:model", "model.backbone=resnet18")

@@ -1,7 +1,2 @@
-# @package _global_
-defaults:
-  - override /recipe: published
-
-dataset:
-  name: oi_challenge2019
-  root: data/OpenImages
+name: oi_challenge2019
+root: data/OpenImages

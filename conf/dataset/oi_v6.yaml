@@ -1,7 +1,2 @@
-# @package _global_
-defaults:
-  - override /recipe: published
-
-dataset:
-  name: oi_v6
-  root: data/OpenImages
+name: oi_v6
+root: data/OpenImages

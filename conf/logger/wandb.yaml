@@ -1,5 +1,1 @@
 name: wandb
-project: oidet
-entity: null
-group: null # by default the sweep
-tags: []

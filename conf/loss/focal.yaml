@@ -1,3 +1,1 @@
 name: focal
-alpha: 0.25
-gamma: 2

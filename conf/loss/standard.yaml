@@ -1,1 +1,1 @@
-name: standard # the model's own: focal for RetinaNet, and softmax for the others
+name: standard

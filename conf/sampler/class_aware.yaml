@@ -1,2 +1,1 @@
 name: class_aware
-images_per_visit: 1

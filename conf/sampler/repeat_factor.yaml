@@ -1,2 +1,1 @@
 name: repeat_factor
-threshold: ${recipe.repeat_threshold} # classes in a smaller share of the images are repeated

@@ -1,17 +1,27 @@
 """Parts are the pieces that a user can replace, such as a network, a loss or a sampler.
 
-A part remembers the arguments that it was built with. So it can be described in plain values,
-for a run's identity or a checkpoint, and built again from them.
+A part remembers the arguments that it was built with, and notices attributes that are set on it
+afterwards. So it can be described in plain values, for a run's identity or a checkpoint, and built
+again from them.
 """
 
 import hashlib
 import pkgutil
 import sys
+from abc import ABCMeta
 from collections.abc import Callable
-from dataclasses import fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass, replace
 from functools import cache, partial
 from importlib import import_module
-from inspect import getclosurevars, isfunction, ismethod, ismodule, isroutine, signature
+from inspect import (
+    getattr_static,
+    getclosurevars,
+    isfunction,
+    ismethod,
+    ismodule,
+    isroutine,
+    signature,
+)
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -21,11 +31,20 @@ from oidet.errors import InputError, some
 OURS, TARGET, PARTIAL, OPAQUE = "_part_", "_target_", "_partial_", "_object_"
 """The keys that mark a description: one of our parts by name, anything else by its import path,
 that thing left uncalled, and an object that cannot be built again."""
+CHANGED = "_changed_"
+"""In a part's description, the attributes that were set after its constructor had ended."""
 DESCRIPTION = "_oidet_description"
 """The attribute in which any object may hold the settings that it was built from."""
 
 
-class Part:
+class _PartType(ABCMeta):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        part = super().__call__(*args, **kwargs)
+        vars(part)["_as_built"] = _attributes(part)
+        return part
+
+
+class Part(metaclass=_PartType):
     name: ClassVar[str]
     """The short name of one of oidet's own parts. A user's part needs none."""
 
@@ -86,7 +105,7 @@ def make(factory: Callable[..., Any], **arguments: Any) -> Any:
     have changed the part in ways that the part's own arguments do not tell."""
     made = factory(**arguments)
     if isinstance(made, Part) and type(made) is not factory:
-        vars(made)["_origin"] = partial(factory, **arguments)
+        vars(made).update(_origin=partial(factory, **arguments), _as_built=_attributes(made))
     return made
 
 
@@ -120,15 +139,16 @@ def describe(value: Any, depth: int = 0) -> Any:
     if isinstance(value, dict):
         return {str(key): describe(item, depth) for key, item in value.items()}
     if isinstance(value, Part):
-        return _describe_call(vars(value)["_origin"], depth)
-    call = value if isinstance(value, partial) else None
-    if ismethod(inner := call.func if call else value) or (
+        call, changes = _describe_call(vars(value)["_origin"], depth), _changes(value)
+        return call | {CHANGED: changes} if changes else call
+    bound = value if isinstance(value, partial) else None
+    if ismethod(inner := bound.func if bound else value) or (
         isfunction(inner) and "<" in inner.__qualname__
     ):
-        held = _closed_over(inner) | ({"args": call.args, **call.keywords} if call else {})
+        held = _closed_over(inner) | ({"args": bound.args, **bound.keywords} if bound else {})
         return {OPAQUE: import_path(inner)} | (describe(held, depth + 1) if depth < 3 else {})
     if isinstance(value, partial | type) or isroutine(value):
-        return _describe_call(call or partial(value), depth) | {PARTIAL: True}
+        return _describe_call(bound or partial(value), depth) | {PARTIAL: True}
     held = getattr(value, "__dict__", {}) if depth < 3 and not ismodule(value) else {}
     if held and is_dataclass(value):  # whatever else it holds follows from its fields
         held = {field.name: getattr(value, field.name, None) for field in fields(value)}
@@ -152,8 +172,16 @@ def rebuild(description: Any, own: dict[str, Any]) -> Any:
         factory = locate(arguments.pop(TARGET))
     else:
         return arguments
-    uncalled = arguments.pop(PARTIAL, False)
-    return partial(factory, **arguments) if uncalled else make(factory, **arguments)
+    if arguments.pop(PARTIAL, False):
+        return partial(factory, **arguments)
+    changes = arguments.pop(CHANGED, {})
+    made = make(factory, **arguments)
+    for name, value in changes.items():
+        if not isinstance(made, Part) or name not in _attributes(made):
+            raise InputError(f"{label(made)} has no attribute {name!r} to restore.")
+        old = getattr(made, name)
+        setattr(made, name, replace(old, **value) if isinstance(value, dict) else value)
+    return made
 
 
 def locate(path: str) -> Any:
@@ -205,6 +233,26 @@ def package_digest(package: str) -> str:
 
 def import_path(thing: Any) -> str:
     return f"{thing.__module__}.{thing.__qualname__}"
+
+
+def _attributes(part: Part) -> dict[str, Any]:
+    """Those that act as settings: plain values, a network's `input_size`, and its `loss`."""
+    names = {name for holder in (part, *type(part).__mro__) for name in vars(holder)}
+    found: dict[str, Any] = {}
+    for name in sorted(names - {"training"}):
+        value = getattr_static(part, name)
+        if not name.startswith("_") and (value is None or type(value) in (bool, int, float, str)):
+            found[name] = value
+    if is_dataclass(size := getattr(part, "input_size", None)) and not isinstance(size, type):
+        found["input_size"] = asdict(size)
+    if isinstance(loss := getattr(part, "loss", None), Part):
+        found["loss"] = describe(loss)
+    return found
+
+
+def _changes(part: Part) -> dict[str, Any]:
+    before = vars(part).get("_as_built", {})
+    return {k: v for k, v in _attributes(part).items() if k in before and before[k] != v}
 
 
 def _takes_source(kind: type) -> bool:

@@ -1,5 +1,6 @@
 """A run directory: its files, and what is stored in them for later comparison."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from zipfile import BadZipFile
 import numpy as np
 import yaml
 
-from oidet.atomic import replacing
+from oidet.atomic import replacing, write_text
 from oidet.errors import InputError
 from oidet.formats.json_file import read_json, read_json_lines, write_json
 from oidet.scoring.bootstrap import Evidence
@@ -69,13 +70,16 @@ class RunDirectory:
         return metrics
 
     def settings(self) -> dict[str, Any]:
-        try:
-            settings = yaml.safe_load(self.config.read_bytes())
-        except (OSError, yaml.YAMLError):
-            settings = None
-        if not isinstance(settings, dict):
-            raise InputError(f"{self.config} is missing or damaged.")
-        return settings
+        return read_settings(self.config)
+
+    def starts(self) -> list[dict[str, Any]]:
+        """For each time that the run was started or resumed: the command, and what ran it."""
+        record = self.path / "starts.jsonl"
+        return read_json_lines(record) if record.is_file() else []
+
+    def add_start(self, start: dict[str, Any]) -> None:
+        lines = [json.dumps(entry) + "\n" for entry in (*self.starts(), start)]
+        write_text(self.path / "starts.jsonl", "".join(lines))
 
     def history(self) -> list[dict[str, Any]]:
         return read_json_lines(self.path / "history.jsonl")
@@ -116,3 +120,13 @@ class RunDirectory:
                 )
         except (OSError, ValueError, KeyError, EOFError, BadZipFile):
             raise InputError(f"{self.path} has no readable matches.npz; was it scored?") from None
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError):
+        settings = None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} is missing or damaged.")
+    return settings

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from oidet.cli import launching
-from oidet.cli.assembly import Assembly
 from oidet.cli.main import JOB_CONFIG
-from oidet.cli.settings import Settings
+from oidet.config.assembly import Assembly
+from oidet.config.compose import settings_of
+from oidet.config.settings import Settings
 from oidet.errors import InputError
 from oidet.runs import RunDirectory
 from oidet.training.data import DetectionData
@@ -50,21 +51,21 @@ class Run:
 def train(*settings: str, config_dir: str | PathLike[str] | None = None, **parts: Any) -> Run:
     """Train a detector and score it, as `oidet train` does, and return the finished run.
 
-    Each setting is written as on the command line, such as `"sampler=group"`. `config_dir` is a
-    folder with config files of your own.
+    Each setting is written as on the command line, such as `"sampler=group"`, and a run's
+    `config.yaml` makes that run again. `config_dir` is a folder with config files of your own.
 
     A part given by keyword replaces its setting. The keywords are `model`, `backbone`, `head`,
     `loss`, `sampler`, `dataset`, `augmentation`, `optimizer`, `parameter_groups`, `schedule`,
     `callbacks` and `logger`. Give a finished object, or give its class to have it built with the
     settings and the dataset's classes.
     """
-    composed = _compose(settings, config_dir, parts, (*PARTS, "callbacks", "logger"))
+    composed = _compose("train", settings, config_dir, parts, (*PARTS, "callbacks", "logger"))
     if JOB_CONFIG in os.environ:
         return _as_further_rank(composed)
     os.environ[_CALLS] = json.dumps(_calls)
     _calls.append(None)
     metrics = launching.run(composed)
-    _calls[-1] = str(Path(composed.values["run_dir"]).expanduser())
+    _calls[-1] = str(Path(composed["run_dir"]).expanduser())
     return Run(Path(str(_calls[-1])), metrics)
 
 
@@ -76,10 +77,9 @@ def build(
     The module has its initial weights. The arguments are those of `train`, except for the ones that
     belong to the Trainer, such as `callbacks`, `logger` and `trainer.*`.
     """
-    composed = _compose(settings, config_dir, parts, PARTS)
+    composed = _compose("build", settings, config_dir, parts, PARTS)
+    launching.announce(composed)
     assembly = Assembly(composed)
-    groups = ("trainer", "callbacks", "logger", "run_dir", "checkpoint_minutes", "resume_lr_scale")
-    composed.refuse_unread(dict.fromkeys(groups, "`oidet.build` makes no Trainer; tell your own."))
     module, data = assembly.build()
     assembly.load_initial_weights(module)
     return module, data
@@ -90,7 +90,7 @@ def _as_further_rank(composed: Settings) -> Run:
     that are over, and join the one that is running, with rank 0's settings."""
     earlier = json.loads(os.environ[_CALLS])
     if len(_calls) == len(earlier):
-        if json.loads(os.environ[JOB_CONFIG]).get("objects") != composed.values.get("objects"):
+        if Settings.from_json(os.environ[JOB_CONFIG], {}).get("objects") != composed.get("objects"):
             sys.exit("Error: the script must give `oidet.train` the same parts on every rank.")
         launching.join(composed.objects)
     _calls.append(path := earlier[len(_calls)])
@@ -101,7 +101,11 @@ def _as_further_rank(composed: Settings) -> Run:
 
 
 def _compose(
-    settings: tuple[str, ...], config_dir: Any, parts: dict[str, Any], allowed: tuple[str, ...]
+    command: str,
+    settings: tuple[str, ...],
+    config_dir: Any,
+    parts: dict[str, Any],
+    allowed: tuple[str, ...],
 ) -> Settings:
     for name, part in parts.items():
         if name not in allowed:
@@ -115,4 +119,4 @@ def _compose(
         if isinstance(v, str)
     ]
     objects = {k: v for k, v in parts.items() if v is not None and not isinstance(v, str)}
-    return Settings.compose("train", [*settings, *names], config_dir, **objects)
+    return settings_of(command, [*settings, *names], config_dir, **objects)

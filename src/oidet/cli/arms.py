@@ -1,6 +1,7 @@
 """From the paths that `oidet compare` is given to arms: runs that differ only in their seed."""
 
 import json
+import logging
 import os
 import re
 from collections import Counter
@@ -13,9 +14,14 @@ from typing import Any
 import yaml
 
 from oidet.errors import InputError, some
-from oidet.jobs.identity import identity, leaves
-from oidet.reports.comparison import Arm
+from oidet.jobs.identity import identity
+from oidet.reports.comparison import Arm, Row, compare, print_rows, write_rows
+from oidet.reports.console import percent, print_table
+from oidet.reports.summary import shown_bands
 from oidet.runs import RunDirectory
+from oidet.schema.keys import Config, leaves
+
+log = logging.getLogger(__name__)
 
 JOBS, PLAN = "jobs.txt", "multirun.yaml"
 """A sweep's own files: the jobs that have started, and Hydra's record of the command."""
@@ -33,6 +39,8 @@ class _Run:
     settings: str
     """All that makes the run what it is, less its seed."""
     seed: tuple[object, ...]
+    making: str = ""
+    """The code that made it, and the content of its data."""
 
     @classmethod
     def at(cls, path: Path) -> "_Run":
@@ -46,7 +54,7 @@ class _Run:
         text = json.dumps(kept, sort_keys=True, default=str)
         seed = (config.get("seed"), *_SEED_IN_PATH.findall(text))
         values = (config.get("sweep") or {}).get("values", {})
-        return cls(run, values, _SEED_IN_PATH.sub("seed", text), seed)
+        return cls(run, values, _SEED_IN_PATH.sub("seed", text), seed, _making(run))
 
 
 def gather(paths: Sequence[Path]) -> tuple[list[Arm], list[str]]:
@@ -66,7 +74,7 @@ def gather(paths: Sequence[Path]) -> tuple[list[Arm], list[str]]:
     for folder in sweeps:
         missing += [f"{_label(job)} has not started" for job in _unstarted(folder, runs)]
     finished = [run for run in runs if run.directory.finished]
-    if not sweeps and len({run.settings for run in finished}) == 1:
+    if not sweeps and len({(run.settings, run.making) for run in finished}) == 1:
         return _named([[run] for run in finished]), missing  # seeds, to be set against each other
     return _named(_pooled(finished)), missing
 
@@ -138,13 +146,29 @@ def _unstarted(folder: Path, runs: Sequence[_Run]) -> list[Values]:
     return [job for job in _planned(folder) if not any(job.items() <= values for values in there)]
 
 
+def _making(run: RunDirectory) -> str:
+    metrics = run.metrics() if run.finished else {}
+    return json.dumps({**metrics.get("code", {}), **metrics.get("data", {})}, sort_keys=True)
+
+
 def _pooled(runs: Sequence[_Run]) -> list[list[_Run]]:
-    """A second run of one seed is no further evidence, so it begins another arm."""
-    groups: dict[tuple[str, int], list[_Run]] = {}
-    seen = Counter[object]()
+    """A run that other code or data has made is no repetition, and a second run of one seed is no
+    further evidence. Each begins another arm."""
+    groups: dict[tuple[str, str, int], list[_Run]] = {}
+    seen, firsts = Counter[object](), dict[str, _Run]()
     for run in runs:
-        groups.setdefault((run.settings, seen[run.settings, run.seed]), []).append(run)
-        seen[run.settings, run.seed] += 1
+        first = firsts.setdefault(run.settings, run)
+        key = (run.settings, run.making, seen[run.settings, run.making, run.seed])
+        if run.making != first.making and key not in groups:
+            ours, theirs = json.loads(run.making), json.loads(first.making)
+            log.warning(
+                "%s is not pooled with %s, since they differ in their code or data: %s.",
+                run.directory.path,
+                first.directory.path,
+                some(name for name in ours | theirs if ours.get(name) != theirs.get(name)),
+            )
+        groups.setdefault(key, []).append(run)
+        seen[run.settings, run.making, run.seed] += 1
     return list(groups.values())
 
 
@@ -182,3 +206,40 @@ def _read(path: Path) -> Any:
         return yaml.safe_load(path.read_bytes()) if path.is_file() else None
     except yaml.YAMLError:
         raise InputError(f"{path} is damaged. Delete it; the runs do not need it.") from None
+
+
+def record_job(config: Config) -> None:
+    """Add the job to its sweep's `jobs.txt`; a launcher may run it on another machine."""
+    with (Path(config["sweep"]["folder"]) / JOBS).open("a") as file:
+        file.write(yaml.safe_dump([[str(config["run_dir"]), config["sweep"]["values"]]]))
+
+
+def print_sweep(folder: Path) -> None:
+    """A row for each job, then for each arm with its seeds pooled. The latter go to a CSV too."""
+    jobs = {RunDirectory(Path(path)): values for path, values in started_jobs(folder).items()}
+    scored = {run: m for run in jobs if run.finished and (m := run.metrics()).get("classes")}
+    if not scored:
+        return
+    figures = {run: {"mAP": m["mAP"], **shown_bands(m)} for run, m in scored.items()}
+    keys = list(next(iter(jobs.values())))
+    columns = list(dict.fromkeys(column for row in figures.values() for column in row))
+    table = [
+        [*map(values.get, keys), run.path.name]
+        + [percent(figures.get(run, {}).get(column)) for column in columns]
+        for run, values in jobs.items()
+    ]
+    print_table([*keys, "run", *columns], table, f"Jobs in {folder}", left=len(keys) + 1)
+    arms = pool([run.path for run in scored])
+    rows = [Row.alone(arm) for arm in arms]
+    # Resampling can take minutes, which a sweep that was told to stop does not have.
+    if len(arms) > 1 and len(scored) == len(jobs):
+        try:
+            rows = compare(arms).rows
+        except InputError as error:
+            log.info("The arms get no intervals. %s", error)
+    print_rows(rows)
+    write_rows(folder / "results.csv", rows)
+    log.info(
+        "The table is in %s. `oidet compare %s --baseline ARM` sets the arms against any one.",
+        *(folder / "results.csv", folder),
+    )

@@ -3,21 +3,18 @@
 import logging
 from argparse import ArgumentParser
 from pathlib import Path
-from typing import Any
-
-from omegaconf import DictConfig, OmegaConf
 
 from oidet.annotations import Annotations
-from oidet.classes import Classes
-from oidet.cli.config import CONF, compose, resolved, run_with_hydra
-from oidet.cli.dataset_settings import dataset_of
-from oidet.cli.settings import Settings
+from oidet.config.dataset import dataset_of
+from oidet.config.running import run_one
+from oidet.config.settings import Settings
 from oidet.data import download
 from oidet.data.fetch import Fetcher
 from oidet.data.subset import Selection
 from oidet.errors import InputError, require_number
 from oidet.parts import label, own_parts
 from oidet.sampling.base import SAMPLERS, Sampler
+from oidet.schema.catalogue import find
 
 log = logging.getLogger(__name__)
 
@@ -75,54 +72,54 @@ def download_command(arguments: list[str]) -> None:
 
 
 def check_command(arguments: list[str]) -> None:
-    run_with_hydra("check", _check, arguments)
+    run_one("check", arguments, _check)
 
 
 def pack_command(arguments: list[str]) -> None:
-    run_with_hydra("pack", _pack, arguments)
+    run_one("pack", arguments, _pack)
 
 
-def samplers_for(recipe: dict[str, Any]) -> list[Sampler]:
-    """Every sampler, as training under this recipe would configure it."""
-    names = sorted(own_parts(SAMPLERS), key=lambda name: name != "group")
-    recipe = compose("train")["recipe"] | recipe  # a recipe may lack what other samplers read
-    files = (OmegaConf.load(CONF / "sampler" / f"{name}.yaml") for name in names)
-    each = (Settings(resolved(DictConfig({"recipe": recipe, "sampler": x}))) for x in files)
-    return [settings.maker("sampler", SAMPLERS, Sampler)() for settings in each]
+def samplers_for(settings: Settings) -> list[Sampler]:
+    """Every sampler of ours, as training under this recipe would configure it."""
+    threshold, samplers = settings.get("recipe.repeat_threshold"), []
+    for name, kind in sorted(own_parts(SAMPLERS).items(), key=lambda item: item[0] != "group"):
+        repeats = threshold is not None and find("sampler.threshold", part=name)
+        samplers.append(kind(threshold) if repeats else kind())
+    return samplers
 
 
-def _check(composed: DictConfig) -> None:
-    from oidet.cli.assembly import Assembly
+def _check(settings: Settings) -> None:
+    from oidet.cli.launching import announce
+    from oidet.config.assembly import Assembly
     from oidet.reports.check import check
     from oidet.training.batches import Pipeline
 
-    settings = Settings.of_job("check", composed)
-    assembly, out, photos = Assembly(settings), Path(str(settings["out"])), settings.flag("photos")
-    groups = ("trainer", "callbacks", "logger", "run_dir", "checkpoint_minutes", "resume_lr_scale")
-    settings.refuse_unread(dict.fromkeys(groups, "`oidet check` trains nothing; leave it out."))
+    announce(settings)
+    assembly = Assembly(settings)
     data, dataset = assembly.data, assembly.data.dataset
+    name = settings.part("dataset") or dataset.name
+    out = Path(settings["out"] or f"runs/check-{name}").expanduser()
 
     def pipeline_of(split: Annotations) -> Pipeline:
-        """Only a network knows the size of its input, which does not depend on its classes."""
-        size = assembly.model(Classes.named("ab"), [1, 1]).network.input_size
-        return Pipeline(split, dataset.photos(training=True), size, data.group_of, data.transforms)
+        if dataset.shards:
+            dataset.photo_digest(split, training=True)
+            dataset.photo_digest(dataset.validation(), training=False)
+        photos, size = dataset.photos(training=True), assembly.model.input_size()
+        return Pipeline(split, photos, size, data.group_of, data.transforms)
 
-    usual = samplers_for(settings.values["recipe"])
-    samplers = {label(sampler): sampler for sampler in (*usual, data.sampler)}
-    if broken := check(dataset, list(samplers.values()), pipeline_of, out, photos=photos):
+    samplers = {label(sampler): sampler for sampler in (*samplers_for(settings), data.sampler)}
+    if broken := check(dataset, [*samplers.values()], pipeline_of, out, photos=settings["photos"]):
         raise InputError(
             f"{broken:,} photos are missing or broken, or do not fit their boxes; "
             f"see {out / 'problems.csv'}."
         )
 
 
-def _pack(composed: DictConfig) -> None:
+def _pack(settings: Settings) -> None:
     from oidet.data.pack import pack
 
-    settings = Settings.of_job("pack", composed)
-    require_number("shard_gb", settings["shard_gb"], 1e-6)
-    dataset, out = dataset_of(settings), Path(str(settings["out"])).expanduser()
+    dataset = dataset_of(settings)
+    out = Path(settings["out"] or f"{settings['dataset.root']}/shards").expanduser()
     splits = settings["splits"] or [dataset.train_split, dataset.val_split]
-    settings.refuse_unread()
     names = [str(split) for split in (splits if isinstance(splits, list) else [splits])]
     pack(dataset, names, out, int(settings["shard_gb"] * 1e9))

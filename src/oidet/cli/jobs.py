@@ -1,15 +1,12 @@
 """`oidet train` and `oidet eval`."""
 
 import os
-from functools import partial
 
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
-
-from oidet.cli import sweeps
-from oidet.cli.arms import JOBS
-from oidet.cli.config import run_with_hydra
-from oidet.cli.settings import Settings
+from oidet.cli.arms import JOBS, print_sweep
+from oidet.config.request import read_command_line
+from oidet.config.running import run_with_hydra, show
+from oidet.config.settings import Settings
+from oidet.config.sweeps import Sweep
 from oidet.errors import InputError
 
 
@@ -21,30 +18,32 @@ def eval_command(arguments: list[str]) -> None:
     _launch("eval", arguments)
 
 
-def _launch(name: str, arguments: list[str]) -> None:
-    folder, arguments = sweeps.plan_sweep(arguments) or (None, arguments)
+def _launch(command: str, arguments: list[str]) -> None:
+    request, flags = read_command_line(command, arguments)
+    if flags.cfg:
+        return show(request, flags)
+    if not flags.multirun:
+        return run_with_hydra(request, _job)
+    sweep = Sweep.planned(request)
     leader = not any(int(os.environ.get(key, 0)) for key in ("RANK", "SLURM_PROCID"))
-    if folder and leader:
-        (folder / JOBS).unlink(missing_ok=True)
+    if leader:
+        (sweep.folder / JOBS).unlink(missing_ok=True)
     try:
-        run_with_hydra(name, partial(_task, name), arguments)
+        run_with_hydra(request, _job, sweep)
     except RuntimeError as error:
         if not type(error).__module__.startswith("submitit"):
             raise
         cause = str(error).strip().splitlines()[0]
         raise InputError(
-            f"{cause} See the logs in {folder}/.submitit. The same command resumes."
+            f"{cause} See the logs in {sweep.folder}/.submitit. The same command resumes."
         ) from None
     finally:
-        if folder and leader:
-            sweeps.print_sweep(folder)
+        if leader:
+            print_sweep(sweep.folder)
 
 
-def _task(name: str, composed: DictConfig) -> float | None:
-    """Returns the mAP, for a sweeper to optimise."""
+def _job(settings: Settings) -> float | None:
+    """Returns the mAP, for a sweeper to maximise."""
     from oidet.cli.launching import run
 
-    settings = Settings.of_job(name, composed)
-    if settings.values["sweep"]:
-        sweeps.place_job(settings.values, list(HydraConfig.get().overrides.task))
     return run(settings).get("mAP")

@@ -1,6 +1,5 @@
 """Running one job from its settings, on this process and on the further ranks that it starts."""
 
-import json
 import logging
 import os
 import sys
@@ -10,33 +9,37 @@ from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from oidet import parts
-from oidet.cli import sweeps
-from oidet.cli.assembly import Assembly
-from oidet.cli.config import compose
-from oidet.cli.dataset_settings import dataset_of
+from oidet.cli.arms import record_job
 from oidet.cli.main import JOB_CONFIG, LEADER
-from oidet.cli.settings import Settings
-from oidet.cli.watchers import callbacks_of, loggers_of
+from oidet.config.assembly import Assembly
+from oidet.config.dataset import dataset_of
+from oidet.config.evaluation import adopt_dataset
+from oidet.config.settings import Settings
+from oidet.config.usage import used
+from oidet.config.watchers import callbacks_of, loggers_of
 from oidet.detectors.detector import TEST_TIME
-from oidet.detectors.io.checkpoint import Checkpoint, is_name
-from oidet.detectors.io.published import RELEASES
-from oidet.errors import InputError
+from oidet.detectors.io.checkpoint import Checkpoint
+from oidet.errors import some
 from oidet.jobs import lifeline
-from oidet.jobs.evaluate import evaluate
-from oidet.jobs.identity import ADJUSTABLE, Config, folder_for, identity, leaves, within
+from oidet.jobs.evaluate import data_identity, evaluate
+from oidet.jobs.identity import folder_for, identity, role_of
 from oidet.jobs.job import Job
+from oidet.jobs.resuming import WEIGHTS, begun_with
 from oidet.jobs.scope import job_scope
 from oidet.jobs.train import Training, train
 from oidet.reports.console import show_messages
 from oidet.runs import RunDirectory
+from oidet.schema.keys import Config, leaves, lookup, merged, nested
+from oidet.schema.setting import Role
 from oidet.training.data import DetectionData
 from oidet.training.launch import Launch
 from oidet.training.module import DetectionModule
 from oidet.training.ranks import Halted, Stopped
 from oidet.training.trainer import Hardware
+
+log = logging.getLogger(__name__)
 
 
 def run(settings: Settings) -> Config:
@@ -45,10 +48,11 @@ def run(settings: Settings) -> Config:
     launch = Launch.detect()
     leader = JOB_CONFIG not in os.environ and not (launch and launch.rank)
     show_messages(logging.INFO if leader else logging.ERROR)
-    if leader and settings.values["sweep"]:
-        sweeps.record_job(settings.values)
+    announce(settings)
+    if leader and settings.get("sweep"):
+        record_job(settings.values)
     with job_scope(launch):
-        if "recipe" not in settings.values:
+        if settings.command == "eval":
             return _evaluate(settings)
         job, training = training_job(settings)
         lifeline.hold(launch)
@@ -60,49 +64,74 @@ def join(objects: Config | None = None) -> None:
     lifeline.follow_parent(int(os.environ[LEADER]))
     # Rank 0 reports what all ranks stop for. If this one failed, Lightning would kill it first.
     with suppress(Halted, Stopped):
-        run(Settings(json.loads(os.environ[JOB_CONFIG]), objects))
+        run(Settings.from_json(os.environ[JOB_CONFIG], objects or {}))
     sys.stdout.flush()
     os._exit(0)  # before rank 0 ends, which would look like its death
 
 
+def announce(settings: Settings) -> None:
+    if recipe := settings.choices.get("recipe"):
+        why = f", {settings.why_recipe}" if settings.why_recipe else ""
+        log.info("Using recipe=%s%s.", recipe, why)
+    for warning in settings.warnings:
+        log.warning("%s", warning)
+    if settings.departures:
+        log.info(
+            "The published figure is not for this run, which has another %s.",
+            some(settings.departures),
+        )
+
+
 def training_job(settings: Settings) -> tuple[Job, Callable[[], Training]]:
-    """Reads and checks the settings. The function then indexes the data and builds the model."""
+    """Finds the parts and the run directory. The function then indexes the data and builds the
+    model."""
     hardware = Hardware.settle(settings["trainer"])
-    assembly, minutes = Assembly(settings, hardware.spare_cores), settings["checkpoint_minutes"]
-    scale = settings["resume_lr_scale"]
+    assembly = Assembly(settings, hardware.spare_cores)
     model, data = assembly.model.network.kind, assembly.data
-    names = (
-        data.dataset.name,
-        parts.short_name(model) or model.__name__,
-        parts.label(data.sampler),
-    )
-    job = _job(settings, hardware, *names)
-    own = identity(settings.used() | {"recipe": settings.used()["recipe"] | assembly.scaled})
-    decisive = {
-        key: value for key, value in leaves(own) if not within(key, ADJUSTABLE) and value != {}
-    }
-    if (weights := decisive.pop("model.backbone_weights", None)) and not assembly.init_from:
-        decisive["model.backbone_weights"] = Path(str(weights)).name
+    model_name = parts.short_name(model) or model.__name__
+    names = data.dataset.name, model_name, parts.label(data.sampler)
+    run = _run_directory(settings, settings.values, names)
+    earlier = begun_with(run)
+    assembly.settle(earlier)
+    if settings["trainer.precision"] == "auto":
+        hardware = hardware.at(lookup(earlier, "trainer.precision", "auto"))
+    settings["trainer.precision"] = hardware.arguments["precision"]
+    job = _job(settings, run, hardware, names)
 
     def build() -> Training:
         module, data = assembly.build()
         start = partial(assembly.load_initial_weights, module)
-        return Training(module, data, start, decisive, minutes, scale)
+        decisive, sources = _decisive(settings, assembly.scaled)
+        minutes, scale = settings["checkpoint_minutes"], settings["resume_lr_scale"]
+        return Training(module, data, start, decisive, sources, minutes, scale)
 
     return job, build
 
 
+def _decisive(settings: Settings, scaled: Config) -> tuple[Config, dict[str, str]]:
+    """The settings that must be the same for a resume, and where the initial weights are."""
+    values = used(settings) | scaled
+    if settings["init_from"]:
+        values.pop("model.backbone_weights", None)
+    if settings.replaced("model"):  # whose name only chooses the recipe's files
+        values.pop("model.name", None)
+    sources = {key: values[key] for key in WEIGHTS if values.get(key)}
+    if weights := values.get("model.backbone_weights"):  # a copy in another place is as good
+        values["model.backbone_weights"] = Path(weights).name
+    own = identity(merged({}, *map(nested, values, values.values())))
+    decisive = {k: v for k, v in leaves(own) if role_of(k) is Role.RESULT and v != {}}
+    return decisive, sources
+
+
 def _evaluate(settings: Settings) -> Config:
-    hardware, trust = Hardware.settle(settings["trainer"]), settings.flag("trust_code")
-    checkpoint = Checkpoint.open(str(settings["checkpoint"]))
-    if settings.composed is not None:  # rank 0 has done this for the ranks that it starts
-        _adopt_dataset(settings, checkpoint, trust)
-    dataset, changes = dataset_of(settings), {key: settings[f"model.{key}"] for key in TEST_TIME}
-    for key in ("soft_nms", "flip"):
-        changes[key] = None if changes[key] is None else settings.flag(f"model.{key}")
-    photos_only, workers = settings.flag("submission") or dataset.lacks_boxes, settings["workers"]
+    hardware = Hardware.settle(settings["trainer"])
+    checkpoint = Checkpoint.open(settings["checkpoint"])
+    if JOB_CONFIG not in os.environ:  # rank 0 has done this for the ranks that it starts
+        adopt_dataset(settings, checkpoint)
+    dataset, workers = dataset_of(settings), settings["workers"]
+    photos_only = settings["submission"] or dataset.lacks_boxes
     if dataset.lacks_boxes:
-        logging.getLogger(__name__).info(
+        log.info(
             "The split %s has no file of boxes, so it gets predictions only.", dataset.val_split
         )
     data = DetectionData(
@@ -112,58 +141,48 @@ def _evaluate(settings: Settings) -> Config:
         group_of=checkpoint.about.get("supervision", {}).get("group_of", "keep"),
         workers=hardware.spare_cores if workers is None else workers,
         limit_val_batches=settings["trainer.limit_val_batches"],
-        validation_loss=settings.flag("validation_loss") and not photos_only,
+        validation_loss=settings["validation_loss"] and not photos_only,
         photos_only=photos_only,
     )
-    detector = checkpoint.detector(trust_code=trust, **changes)
+    changes = {key: settings[f"model.{key}"] for key in TEST_TIME}
+    detector = checkpoint.detector(trust_code=settings["trust_code"], **changes)
     module = DetectionModule(detector, norcal=settings["model.norcal"])
-    job = _job(settings, hardware, dataset.name, checkpoint.model_name, "eval", detector.network)
     lifeline.hold(hardware.launch)
-    return evaluate(job, checkpoint, module, data)
+    data.open(detector, training=False)
+    names = dataset.name, checkpoint.model_name, "eval"
+    # Other weights under the same name, or other data in the same place, get a new run directory.
+    settings["weights"] = checkpoint.digest()
+    run = _run_directory(settings, settings.values | {"data": data_identity(data)}, names)
+    return evaluate(
+        _job(settings, run, hardware, names, detector.network), checkpoint, module, data
+    )
 
 
-def _adopt_dataset(settings: Settings, checkpoint: Checkpoint, trust_code: bool) -> None:
-    """Unless told another, evaluate on the dataset that the checkpoint was trained on."""
-    config, given = settings.values, settings.given
-    dataset = config["dataset"]
-    saved, name = checkpoint.about.get("dataset", {}), str(config["checkpoint"])
-    experiment = name in RELEASES and is_name(name) and compose("train", [f"experiment={name}"])
-    if "dataset" not in given and not settings.replaced("dataset"):
-        saved = experiment["dataset"] if experiment else saved
-        if not saved and not any(key.startswith("dataset.") for key in given):
-            raise InputError(
-                f"{name} does not say which dataset to score it on. Give one, as in dataset=auto "
-                "dataset.root=FOLDER."
-            )
-        parts.require_trust(saved, checkpoint.path, trust_code)
-        if any(parts.OPAQUE in key for key, _ in leaves(saved)):
-            raise InputError(f"{checkpoint.path} could not save its dataset. Set dataset=...")
-        dataset |= {key: value for key, value in saved.items() if f"dataset.{key}" not in given}
-    config["split"] = dataset["val_split"] = settings["split"] or dataset["val_split"]
-    config["weights"] = checkpoint.digest()  # a checkpoint that is overwritten gets a new run_dir
-    settings.read.add("weights")
-    same = ("name", "val_split", "classes")
-    if experiment and all(dataset[key] == experiment["dataset"][key] for key in same):
-        config["published"] = experiment["published"]
-        settings.read.add("published")
+def _run_directory(settings: Settings, named_after: Config, names: tuple[str, ...]) -> RunDirectory:
+    if settings["run_dir"] is None:
+        folder = folder_for(named_after, f"runs/{'-'.join(names)}")
+        is_source = str(folder.resolve()) == settings.source
+        settings["run_dir"] = f"{folder}-again" if is_source else str(folder)
+    return RunDirectory(Path(settings["run_dir"]).expanduser())
 
 
 def _job(
-    settings: Settings, hardware: Hardware, dataset: str, model: str, kind: str, *loaded: Any
+    settings: Settings,
+    run: RunDirectory,
+    hardware: Hardware,
+    names: tuple[str, ...],
+    *loaded: object,
 ) -> Job:
-    """Read the last settings, refuse those that are left, and settle the run directory."""
-    config, callbacks = settings.values, callbacks_of(settings)
-    loggers, folder = loggers_of(settings, dataset, model, kind), settings["run_dir"]
-    settings.refuse_unread()
-    if folder is None:
-        folder = config["run_dir"] = str(folder_for(config, f"runs/{dataset}-{model}-{kind}"))
-    run = RunDirectory(Path(str(folder)).expanduser())
-    os.environ[JOB_CONFIG] = json.dumps(settings.used())
-    os.environ[LEADER] = str(os.getpid())
+    if settings.departures:
+        settings["published"] = None
+    config, published = settings.values, settings.get("published")
+    os.environ[JOB_CONFIG], os.environ[LEADER] = settings.to_json(), str(os.getpid())
     own = {"oidet": f"{version('oidet')} ({parts.package_digest('oidet')})"}
     code = own | parts.code_digest([identity(config, by_content=False), parts.describe(loaded)])
-    published = config["published"] if "mAP" in (config.get("published") or {}) else None
-    return Job(run, config, code, hardware, callbacks, loggers(run.path), published)
+    watchers = callbacks_of(settings), loggers_of(settings, run.path, *names)
+    accepts = bool(settings.get("accept_changed_photos"))
+    figure = published if published and "mAP" in published else None
+    return Job(run, config, settings.invocation, code, hardware, *watchers, figure, accepts)
 
 
 def drop_advice() -> None:

@@ -30,8 +30,16 @@ COMMANDS = {
     "check": ("datasets", "show a dataset, and say what is wrong with it"),
     "pack": ("datasets", "put photos into tar shards"),
     "compare": ("results", "set runs, or the arms of a sweep, against a baseline"),
+    "settings": ("help", "list every setting, and what it does"),
     "workspace": ("results", "build the W&B workspace that compares samplers"),
 }
+ELSEWHERE = {
+    **dict.fromkeys(("val", "validate", "test", "evaluate"), "eval checkpoint=RUN"),
+    **dict.fromkeys(("detect", "infer", "inference"), "predict RUN PHOTOS"),
+    **dict.fromkeys(("fit", "finetune"), "train dataset.root=FOLDER"),
+    "resume": "train, with the settings that began the run",
+}
+"""What other tools call our commands."""
 FIRST_STEPS = "Begin with `oidet train --help`. The manual begins at docs/index.md."
 WITH_SETTINGS = ("train", "plan", "eval", "check", "pack")
 """The commands that take Hydra's SETTING=VALUE. The others take flags."""
@@ -48,7 +56,7 @@ def main(arguments: list[str] | None = None) -> None:
         if JOB_CONFIG in os.environ:
             import_module("oidet.cli.launching").join()
         elif name in WITH_SETTINGS and {"-h", "--help"} & set(rest):
-            print(import_module("oidet.cli.usage").usage(name))
+            print(import_module("oidet.cli.help").usage(name))
         elif name in COMMANDS:
             getattr(import_module(f"oidet.cli.{COMMANDS[name][0]}"), f"{name}_command")(rest)
         elif name in ("-h", "--help"):
@@ -57,7 +65,7 @@ def main(arguments: list[str] | None = None) -> None:
         elif name == "--version":
             print("oidet", import_module("importlib.metadata").version("oidet"))
         else:
-            raise InputError(f"There is no command {name!r}. Choose one of {', '.join(COMMANDS)}.")
+            raise InputError(f"There is no command {name!r}. {_advice(name)}")
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (InputError, OSError) as error:
@@ -67,3 +75,9 @@ def main(arguments: list[str] | None = None) -> None:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
+
+
+def _advice(name: str) -> str:
+    if name in ELSEWHERE:
+        return f"Here it is: oidet {ELSEWHERE[name]}"
+    return f"Choose one of {', '.join(COMMANDS)}."

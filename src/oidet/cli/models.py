@@ -29,8 +29,8 @@ def import_command(arguments: list[str]) -> None:
     add("--out", type=Path, required=True, metavar="FILE.ckpt")
     args = parser.parse_args(arguments)
 
-    from oidet.cli.model_factory import ModelFactory
-    from oidet.cli.settings import Settings
+    from oidet.config.compose import settings_of
+    from oidet.config.model import ModelFactory
     from oidet.detectors.io import checkpoint, mmdetection
 
     require_writable(args.out, args.checkpoint)
@@ -44,7 +44,7 @@ def import_command(arguments: list[str]) -> None:
     foreign = mmdetection.read_foreign(args.checkpoint)
     classes = mmdetection.class_order(foreign, classes, str(args.classes), numbered=numbered)
     dataset = "oi_challenge2019" if len(classes) == 500 else "oi_v6"
-    settings = Settings.compose("train", [f"dataset={dataset}", f"model={foreign.model}"])
+    settings = settings_of("train", [f"dataset={dataset}", f"model={foreign.model}"])
     detector = mmdetection.convert(foreign, ModelFactory(settings)(classes, []))
     checkpoint.save(detector, args.out)
     if not args.hierarchy:

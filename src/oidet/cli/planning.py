@@ -5,27 +5,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from omegaconf import DictConfig
-
-from oidet.cli.config import run_with_hydra
-from oidet.cli.settings import Settings
+from oidet.config.running import run_one
+from oidet.config.settings import Settings
 from oidet.errors import InputError, require_count
 from oidet.progress import console
 from oidet.reports.console import print_table
 
 
 def plan_command(arguments: list[str]) -> None:
-    if {"-m", "--multirun"} & set(arguments):
-        raise InputError("`oidet plan` takes one run's settings. Plan a sweep's jobs one by one.")
-    run_with_hydra("train", _plan, arguments)
+    run_one("train", arguments, _plan)
 
 
-def _plan(composed: DictConfig) -> None:
-    from oidet.cli.launching import drop_advice, training_job
+def _plan(settings: Settings) -> None:
+    from oidet.cli.launching import announce, drop_advice, training_job
     from oidet.jobs.plan import make_plan
 
     drop_advice()
-    settings = Settings.of_job("train", composed)
+    announce(settings)
     with alone():
         devices = _take_devices(settings.values["trainer"])
         job, training = training_job(settings)
@@ -54,6 +50,5 @@ def _take_devices(trainer: dict[str, Any]) -> int:
     per_node, nodes = trainer["devices"] or 1, trainer["num_nodes"] or 1
     per_node = len(per_node) if isinstance(per_node, list) else per_node
     require_count("For a plan, trainer.devices", per_node)
-    require_count("trainer.num_nodes", nodes)
     trainer |= {"devices": 1, "num_nodes": 1}
     return per_node * nodes

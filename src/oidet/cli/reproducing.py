@@ -43,7 +43,9 @@ def reproduce_command(arguments: list[str]) -> None:
     if odd := [text for text in given if "=" not in text]:
         raise InputError(f"{odd[0]} is no setting. Write sbatch's options as --option=value.")
     if own := [
-        x for x in given if x.partition("=")[0].lstrip("+") in ("experiment", "sampler", "run_dir")
+        x
+        for x in given
+        if x.partition("=")[0].lstrip("+") in ("experiment", "sampler", "method", "run_dir")
     ]:
         raise InputError(f"{own[0]} is this command's to set. See --out and --samplers.")
     for name in ("nodes", "gpus_per_node", "cpus_per_task"):
@@ -79,23 +81,23 @@ def reproduce_command(arguments: list[str]) -> None:
 
 def _settings(sampler: str, args: Namespace, given: list[str]) -> list[str]:
     folder = (args.out / sampler).as_posix()
-    own = [f"experiment=faster_rcnn_challenge2019_{sampler}", f"run_dir='{folder}'"]
+    own = [f"experiment=faster_rcnn_challenge2019_{sampler}", f"run_dir={folder}"]
     if not any(text.partition("=")[0] in ("logger", "+logger._target_") for text in given):
-        own += ["logger=wandb", f"logger.group='{args.out.name}'"]
+        own += ["logger=wandb", f"logger.group={args.out.name}"]
     return own + given
 
 
 def _check(overrides: list[str], devices: int) -> None:
     """Find a wrong setting or a missing file now, and not after a day in the queue."""
-    from oidet.cli.dataset_settings import dataset_of
     from oidet.cli.launching import drop_advice, training_job
     from oidet.cli.planning import alone
-    from oidet.cli.settings import Settings
+    from oidet.config.compose import settings_of
+    from oidet.config.dataset import dataset_of
     from oidet.sampling.order import Batching
 
     drop_advice()
-    settings = Settings.compose("train", overrides)
-    settings.values["trainer"]["accelerator"] = "cpu"  # the login node's GPUs do not matter
+    settings = settings_of("train", overrides)
+    settings["trainer.accelerator"] = "cpu"  # the login node's GPUs do not matter
     with alone():
         training_job(settings)
     Batching(settings["global_batch"], settings["micro_batch"]).accumulation(devices)

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from oidet.annotations import Annotations
-from oidet.cli.dataset_settings import dataset_of
-from oidet.cli.settings import Settings
+from oidet.config.dataset import dataset_of
+from oidet.config.settings import Settings
 from oidet.data.dataset import Dataset
 from oidet.data.recognising import LAYOUTS
 from oidet.data.truth import Truth
@@ -61,5 +61,6 @@ def _dataset(run: RunDirectory, root: Path | None, trust_code: bool) -> Dataset:
         )
     if whole:
         return Dataset(**rebuild(values, own_parts(LAYOUTS)))
-    objects = {"dataset": rebuild(given, own_parts(LAYOUTS))} if given else None
-    return dataset_of(Settings({"dataset": values}, objects))
+    objects = {"dataset": rebuild(given, own_parts(LAYOUTS))} if given else {}
+    saved = {"dataset": values}
+    return dataset_of(Settings("eval", saved, carried=["dataset"], objects=objects))

@@ -16,14 +16,16 @@ from oidet.classes import Classes
 from oidet.data import holdout, settling
 from oidet.data.holdout import HELD_OUT
 from oidet.data.layouts.base import Layout
+from oidet.data.photo_digest import photo_digest
 from oidet.data.photo_source import PhotoSource
 from oidet.data.problems import spelling_problems
 from oidet.data.recognising import LAYOUTS, Found, choose_splits, recognise
 from oidet.data.store import Stored, default_cache, open_store
-from oidet.errors import InputError, require_choice, require_count, require_number, some
+from oidet.errors import InputError, require_choice, some
 from oidet.formats.shards import Shards
 from oidet.parts import code_digest, describe, label, own_parts, short_name
 from oidet.problem import summaries
+from oidet.schema.catalogue import require
 
 log = logging.getLogger(__name__)
 
@@ -60,13 +62,12 @@ class Dataset:
     def __post_init__(self) -> None:
         if not isinstance(self.format, Layout):
             require_choice("dataset", self.format, [AUTO, *own_parts(LAYOUTS)])
-        for key in ("root", "train_split", "val_split"):  # Hydra reads `2012` as a number
+        for key in ("root", "train_split", "val_split"):  # a Path, or a split such as 2012
             object.__setattr__(self, key, str(getattr(self, key)))
         if self.classes is not None:
             names = self.classes if isinstance(self.classes, list | tuple) else [self.classes]
             object.__setattr__(self, "classes", [str(name) for name in names])
-        require_number("dataset.val_fraction", self.val_fraction, 0.001, 0.9)
-        require_count("dataset.split_seed", self.split_seed, 0)
+        require("dataset.", val_fraction=self.val_fraction, split_seed=self.split_seed)
         found = self._find()
         vars(self).update(_found=found, _said=set(), _classes={})
         if found.splits:
@@ -84,6 +85,10 @@ class Dataset:
     @property
     def folder(self) -> Path:
         return vars(self)["_found"].root
+
+    @property
+    def cache_folder(self) -> Path:
+        return Path(self.cache).expanduser() if self.cache else default_cache()
 
     @property
     def exhaustive(self) -> bool:
@@ -172,6 +177,11 @@ class Dataset:
         prefix = own if by_split else _prefix(usual, split)
         return PhotoSource(self.folder / folder, prefix, shards, self.exif, self.check_sizes)
 
+    def photo_digest(self, split: Annotations, *, training: bool) -> str:
+        """Changes when the photos of `split` do. Refuses shards that are out of date."""
+        images = self.training_images(split) if training else np.arange(len(split))
+        return photo_digest(self.photos(training=training), split, images, self.cache_folder)
+
     def _find(self) -> Found:
         def read(form: Found, train: str, val: str) -> list[Annotations]:
             one = replace(
@@ -202,13 +212,13 @@ class Dataset:
             precision = np.float32 if training else np.float64
             return parsed.changed(box_corners=parsed.box_corners.astype(precision, copy=False))
 
-        cache = Path(self.cache).expanduser() if self.cache else default_cache()
         parser = [describe(layout), code_digest(describe(layout))]
         listing = hashlib.sha256("\n".join(there).encode(errors="replace")).hexdigest()
         held = self.val_split == HELD_OUT and (self.val_fraction, self.split_seed)
         options = [self._source(split), training, self.classes, self.exact_names, held]
         key = [parser, listing, there and self.exif, *options]
-        return open_store(cache, files, key, parse, "training" if training else "scoring")
+        purpose = "training" if training else "scoring"
+        return open_store(self.cache_folder, files, key, parse, purpose)
 
     def _settled(self, split: Annotations, training: bool) -> Annotations:
         if not self.exact_names:

@@ -39,6 +39,14 @@ def format_of(root: Path) -> str:
     return label(_forms(root)[0].layout)
 
 
+def formats_in(root: Path) -> list[str]:
+    """The names of all the formats that `root` is in."""
+    try:
+        return [label(form.layout) for form in _forms(root)]
+    except InputError:
+        return []
+
+
 def _forms(root: Path) -> list[Found]:
     """Every format that `root` is in. An archive often unpacks into a folder of its own, so the
     search goes on below a folder that holds nothing else of use."""

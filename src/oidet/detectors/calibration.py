@@ -13,28 +13,20 @@ from oidet.data.dataset import Dataset
 from oidet.detectors.detector import Detector, as_detections
 from oidet.detectors.inputs import Images, stack_images
 from oidet.detectors.ops.selection import suppress
-from oidet.errors import InputError, require_number, some
+from oidet.errors import InputError, some
 from oidet.formats.photos import reason
 from oidet.parts import rebuild, require_trust
 from oidet.progress import track
 from oidet.sampling.base import ByClass
 from oidet.sampling.class_aware import ClassAware
 from oidet.scoring.evaluation import evaluate
-from oidet.scoring.protocols import run_protocols
+from oidet.scoring.protocols import run_protocol
 
 log = logging.getLogger(__name__)
 
 AUTO = "auto"
 EXPONENTS = (0, 0.2, 0.4, 0.6, 0.8, 1)
 LEAST_PHOTOS, PHOTOS_PER_CLASS = 200, 4
-
-
-def require_exponent(value: object) -> None:
-    if value not in (None, AUTO):
-        try:
-            require_number("norcal", value, 0, 2)
-        except InputError:
-            raise InputError(f"norcal is {value!r}; give a number from 0 to 2, or auto.") from None
 
 
 def images_by_class(split: Annotations, detector: Detector) -> list[int]:
@@ -81,7 +73,7 @@ class TrainingSample:
         self.truth, self.photos = split.of_images(chosen), dataset.photos(training=True)
         self.photos.require_some(self.truth, np.arange(len(chosen)))
         ancestors = detector.predicts_ancestors
-        self.protocol = run_protocols(dataset.protocol, predicts_ancestors=ancestors)[0]
+        self.protocol = run_protocol(dataset.protocol, predicts_ancestors=ancestors)
 
     def best_exponent(
         self,

@@ -21,8 +21,9 @@ from oidet.detectors.networks.base import Network
 from oidet.detectors.ops.selection import Found, average_views, soft_suppress, suppress
 from oidet.detectors.predicting import predict
 from oidet.detectors.sources import gather
-from oidet.errors import InputError, require_count, require_number
+from oidet.errors import InputError
 from oidet.parts import describe, label
+from oidet.schema.catalogue import require
 
 TEST_TIME = ("score_threshold", "soft_nms", "flip", "max_detections")
 """Settings that may change after training."""
@@ -50,7 +51,7 @@ class Detector(nn.Module):
         max_detections: int | None = None,
     ) -> None:
         super().__init__()
-        require_number("model.score_threshold", score_threshold, 0, 1)
+        require("model.", score_threshold=score_threshold)
         if soft_nms and network.nms_iou is None:
             raise InputError(f"model.soft_nms is set, but {label(network)} has no NMS.")
         self.network, self.classes = network, classes
@@ -63,7 +64,7 @@ class Detector(nn.Module):
         """Keep this many detections on a photo, unless a number was chosen before. Until one is,
         the network has its own."""
         if most is not None and self.max_detections is None:
-            require_count("model.max_detections", most)
+            require("model.", max_detections=most)
             self.max_detections = self.network.max_detections = most
 
     @property

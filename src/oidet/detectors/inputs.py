@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from oidet.errors import require_number
+from oidet.schema.catalogue import require
 
 MEAN = (123.675, 116.28, 103.53)
 STD = (58.395, 57.12, 57.375)
-MAX_SIDE = 8192
 
 
 @dataclass(frozen=True)
@@ -28,9 +27,7 @@ class InputSize:
     """A batch's width and height are padded to a multiple of this."""
 
     def __post_init__(self) -> None:
-        require_number("model.short_side", self.short_side, 32, MAX_SIDE)
-        if self.long_side is not None:
-            require_number("model.long_side", self.long_side, 32, MAX_SIDE)
+        require("model.", short_side=self.short_side, long_side=self.long_side)
 
     def of(self, width: int, height: int) -> tuple[int, int]:
         """The width and height at which the network sees a photo."""

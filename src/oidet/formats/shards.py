@@ -84,6 +84,17 @@ class Shards:
             file.seek(offset)
             return file.read(size)
 
+    def sizes(self, names: list[str], absent: int) -> np.ndarray:
+        """The bytes of each photo, or `absent`."""
+        wanted = np.array([name.encode() for name in names], "S")
+        at = np.searchsorted(self._names, wanted).clip(max=len(self._names) - 1)
+        sizes = self.index["size"][at].astype(np.int64)
+        return np.where(self._names[at] == wanted, sizes, absent)
+
+    @cached_property
+    def _names(self) -> np.ndarray:
+        return np.ascontiguousarray(self.index["name"])
+
     def names(self, prefix: str) -> list[str]:
         """The rest of each name that begins with `prefix`."""
         names = self.index["name"]

@@ -24,12 +24,12 @@ log = logging.getLogger(__name__)
 def evaluate(
     job: Job, checkpoint: Checkpoint, module: DetectionModule, data: DetectionData
 ) -> dict[str, Any]:
+    """Needs the data to be open."""
     run, dataset, detector = job.run, data.dataset, module.detector
     norcal = detector.norcal if module.calibrating.wanted is None else module.calibrating.wanted
-    data.open(detector, training=False)
     identity = {
         "weights": checkpoint.digest(),
-        "data": data.truth.fingerprint,
+        **data_identity(data),
         "images": len(data.val_images),
         "dataset.exif": dataset.exif,
         **({} if dataset.check_sizes else {"dataset.check_sizes": False}),
@@ -41,7 +41,10 @@ def evaluate(
     if run.last.parent.exists() or (run.finished and "identity" not in run.metrics()):
         raise InputError(f"{run.path} holds a training run; choose another run_dir.")
     if run.finished:
-        refuse_differences(run.path, run.metrics()["identity"], identity)
+        before = run.metrics()["identity"]
+        changed = [key for key in identity | before if identity.get(key) != before.get(key)]
+        changed = [key for key in changed if key in before or key != "validation photos"]
+        refuse_differences(run.path, before, identity, changed)
         warn_of_other_code(run.path, run.metrics().get("code"), job.code)
         return print_result(job)
 
@@ -65,6 +68,7 @@ def evaluate(
     with job.held(trainer), job.opened(trainer):
         log.info("Detecting in %s images on %s.", f"{len(data.val_images):,}", job.hardware)
         facts = {"step": checkpoint.step, "identity": identity, "code": job.code}
+        facts["data"] = data.photo_digests()
         metrics = conclude(job, trainer, module, data, facts)
     scored = metrics.get("classes", [])
     if 0 < len(own := [entry["ap"] for entry in scored if entry["id"] in known]) < len(scored):
@@ -73,6 +77,10 @@ def evaluate(
             f"others count as 0. Over its own classes, the mean AP is {100 * np.mean(own):.2f}."
         )
     return metrics
+
+
+def data_identity(data: DetectionData) -> dict[str, str]:
+    return {"data": data.truth.fingerprint, **data.photo_digests()}
 
 
 def _known_classes(checkpoint: Checkpoint, own: Classes, data: DetectionData) -> set[str]:

@@ -3,54 +3,39 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from oidet.errors import InputError
+from oidet.schema.catalogue import entries
+from oidet.schema.keys import Config, lineage, within
+from oidet.schema.setting import Option, Role, Unset
 
 log = logging.getLogger(__name__)
 
-Config = dict[str, Any]
-
-CIRCUMSTANCES = (
-    *("run_dir", "workers", "sweep", "hydra", "logger", "objects.logger", "trust_code"),
-    *("checkpoint_minutes", "resume_lr_scale", "max_unreadable", "dataset.cache", "dataset.shards"),
-    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.log_every_n_steps"),
-    *("feature_cache_gb", "compile"),
-)
-"""Settings that change nothing about a run, and so are no part of its identity."""
-ADJUSTABLE = (
-    *("trainer", "validation_loss", "published", "recipe.name", "recipe.global_batch"),
-    *("recipe.micro_batch", "dataset.name", "dataset.root", "dataset.classes"),
+ALWAYS_NAMED = (
+    *("seed", "global_batch", "micro_batch", "group_of", "ema", "init_from", "validation_loss"),
+    *("published", "sampler.images_per_visit", "sampler.reduce", "sampler.exponent"),
+    *("loss.alpha", "loss.gamma", "loss.scale", "loss.mu", "loss.p", "loss.q", "loss.temperature"),
     *("dataset.train_split", "dataset.val_split", "dataset.train_photos", "dataset.val_photos"),
-    *("dataset.exact_names", "dataset.hierarchy"),
-    *("dataset.val_fraction", "dataset.split_seed", "dataset.val_list", "micro_batches_per_pass"),
+    *("dataset.classes", "dataset.exif", "model.soft_nms", "model.flip", "trainer.precision"),
+    *("trainer.max_steps", "trainer.max_epochs", "trainer.limit_val_batches"),
+    "trainer.check_val_every_n_epoch",
 )
-"""Settings that lead to another default folder, but may change in a `run_dir` that is named.
-They say how far a run goes and how it is scored, or where the data is, whose content counts."""
-NEWER: Config = {
-    "callbacks": {},
-    "model.head": None,
-    "model.norcal": None,
-    "retrain_classifier": 0,
-    "backbone_lr_scale": 1,
-    "layer_decay": 1,
-    "micro_batches_per_pass": "auto",
-    "optimizer": None,
-    "parameter_groups": None,
-    "schedule": None,
-    "augmentation": None,
-    "model.max_detections": None,
-    "dataset.check_sizes": True,
-    "dataset.exact_names": False,
-    "dataset.hierarchy": None,
-    "dataset.val_fraction": 0.2,
-    "dataset.split_seed": 0,
-    "dataset.val_list": None,
-}
-"""Settings added since the first release, with their defaults. At its default a setting is left
-out, so that adding it moves no run directory."""
+"""Stored runs have these in their identity even at their defaults, so this list never changes.
+Any other setting is left out at its default, and adding one moves no run directory."""
+
+
+def role_of(key: str) -> Role:
+    """A key that the schema lacks, such as an argument of a user's part, decides the result."""
+    name = key.removeprefix("objects.")
+    if within(name, ("sweep", "hydra", "logger")):
+        return Role.START
+    if key in ("dataset.name", "recipe.name"):  # the data counts by content, a recipe by its values
+        return Role.EXTENT
+    above = (entries(x) for x in lineage(key))
+    return next((x[0].role for x in above if x and x[0].type is not Option), Role.RESULT)
 
 
 def identity(config: Config, *, by_content: bool = True) -> Config:
@@ -85,27 +70,12 @@ def sweep_folder(given: dict[str, str]) -> Path:
 
     released = ("hydra", "trainer.devices", "trainer.num_nodes", "workers", "logger")
     old = folder({key: value for key, value in given.items() if not key.startswith(released)})
-    new = folder(identity({k: v for k, v in given.items() if not within(k, CIRCUMSTANCES)}))
+    new = folder(_essential(given, ""))
     return old if old.exists() and not new.exists() else new
 
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:6]
-
-
-def within(key: str, groups: tuple[str, ...] | set[str]) -> bool:
-    """Whether `key` is one of these settings, or lies below one."""
-    parts = key.replace("/", ".").split(".")
-    return any(".".join(parts[:depth]) in groups for depth in range(1, len(parts) + 1))
-
-
-def leaves(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every setting under its dotted name."""
-    for key, value in config.items():
-        if isinstance(value, dict) and value:
-            yield from leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def from_format_1(saved: Config, now: Config, config: Config) -> Config:
@@ -119,24 +89,32 @@ def from_format_1(saved: Config, now: Config, config: Config) -> Config:
     name = Path(str(config["init_from"] or config["model"].get("backbone_weights"))).name
     if name != (was := saved["init_from or model.backbone_weights"]):
         saved[start] = was
-    newer = {*NEWER, "objects"}
-    return {
-        k: saved.get(k, v) for k, v in now.items() if not within(k, newer) and "_target_" not in k
-    }
+    return {key: saved.get(key, value) for key, value in now.items() if _was_in_format_1(key)}
 
 
-def refuse_differences(folder: Path, saved: Config, now: Config) -> None:
-    differences = [
-        f"  {key}: {saved.get(key, 'not set')} there, {now.get(key, 'not set')} now"
-        for key in now | saved
-        if saved.get(key) != now.get(key)
-    ]
-    if differences:
-        lines = [f"{folder} holds a run with other settings or data:", *differences]
-        lines.append("Restore them, or choose another run_dir.")
-        if saved.get("recipe.lr") != now.get("recipe.lr"):
-            lines.append("To go on at half the learning rate, add resume_lr_scale=0.5 instead.")
-        raise InputError("\n".join(lines))
+def differences(saved: Config, now: Config, unknown: Collection[str] = ()) -> list[str]:
+    """The keys that differ. Those that may be `unknown` on one side count only if both have them,
+    and so does a setting of ours whose use follows from others."""
+
+    def differs(key: str) -> bool:
+        optional = key in unknown or (bool(entries(key)) and _is_always_named(key))
+        return saved.get(key) != now.get(key) and not (
+            optional and not (key in saved and key in now)
+        )
+
+    return list(filter(differs, now | saved))
+
+
+def refuse_differences(
+    folder: Path, saved: Config, now: Config, keys: list[str], advice: Collection[str] = ()
+) -> None:
+    if keys:
+        lines = [f"{folder} holds a run with other settings or data:"]
+        lines += [
+            f"  {key}: {saved.get(key, 'not set')} there, {now.get(key, 'not set')} now"
+            for key in keys
+        ]
+        raise InputError("\n".join([*lines, "Restore them, or choose another run_dir.", *advice]))
 
 
 def warn_of_other_code(folder: Path, saved: dict[str, str] | None, now: dict[str, str]) -> None:
@@ -151,6 +129,23 @@ def _essential(values: Config, prefix: str) -> Config:
     kept = {}
     for key, value in values.items():
         name = f"{prefix}{key}"
-        if name not in CIRCUMSTANCES and (name not in NEWER or NEWER[name] != value):
+        if role_of(name) in (Role.RESULT, Role.EXTENT) and not _is_left_out(name, value):
             kept[key] = _essential(value, f"{name}.") if isinstance(value, dict) else value
     return {key: value for key, value in kept.items() if (key, value) != ("objects", {})}
+
+
+def _is_left_out(key: str, value: Any) -> bool:
+    return not _is_always_named(key) and any(x.default == value for x in entries(key)[:1])
+
+
+def _is_always_named(key: str) -> bool:
+    """As is one that has no default of its own."""
+    return key in ALWAYS_NAMED or any(
+        x.type is Option or x.default in (Unset.RECIPE, Unset.REQUIRED) for x in entries(key)
+    )
+
+
+def _was_in_format_1(key: str) -> bool:
+    newer = [x for x in lineage(key) if entries(x) and not _is_always_named(x)]
+    follows_recipe = key in ("sampler.threshold", "loss.sampled_classes")
+    return (follows_recipe or not newer) and not within(key, ["objects"]) and "_target_" not in key

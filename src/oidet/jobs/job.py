@@ -1,9 +1,15 @@
 """What a training run and an evaluation share: where they run, and what watches them."""
 
+import platform
+import re
+import shlex
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, requires, version
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -22,6 +28,8 @@ class Job:
     run: RunDirectory
     config: dict[str, Any]
     """The resolved settings, to be recorded."""
+    invocation: Sequence[str]
+    """The command or the call that has started it."""
     code: dict[str, str]
     """The version or digest of oidet, and of each package that a part comes from."""
     hardware: Hardware
@@ -29,6 +37,7 @@ class Job:
     loggers: Sequence[Logger]
     published: dict[str, Any] | None = None
     """This experiment's published `mAP` and its `protocol`, and `by` whom if not MMDetection."""
+    accepts_changed_photos: bool = False
 
     def held(self, trainer: pl.Trainer) -> AbstractContextManager[None]:
         """Rank 0 locks the run directory for all."""
@@ -40,7 +49,9 @@ class Job:
         ending: BaseException | None = None
         try:
             if trainer.is_global_zero:
-                write_text(self.run.config, yaml.safe_dump(self.config, sort_keys=False))
+                text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
+                write_text(self.run.config, text)
+                self.run.add_start(self._start())
                 for logger in self.loggers:
                     logger.log_hyperparams(self.config)
             yield
@@ -54,3 +65,19 @@ class Job:
                     logger.finish(failed=bool(ending), preempted=preempted)
                 elif isinstance(logger, WandbLogger):
                     logger.experiment.finish(exit_code=int(bool(ending)))
+
+    def _start(self) -> dict[str, Any]:
+        versions = {"python": platform.python_version()}
+        for requirement in requires("oidet") or ():
+            name = re.split(r"[^\w.-]", requirement)[0]
+            with suppress(PackageNotFoundError):
+                if "extra ==" not in requirement:
+                    versions[name] = version(name)
+        return {
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "command": shlex.join(self.invocation),
+            "folder": str(Path.cwd()),
+            "devices": str(self.hardware),
+            "code": self.code,
+            "versions": versions,
+        }

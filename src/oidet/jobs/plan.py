@@ -76,8 +76,6 @@ def make_plan(job: Job, training: Training, devices: int) -> Plan:
         plan.cautions.append(
             "The time and memory are a CPU's. For a GPU's, run this on a node that has one."
         )
-    if job.published is not None and job.hardware.arguments["precision"] != "32":
-        plan.cautions.append("The published run was in float32, and this one is not.")
     if any(isinstance(logger, SafeWandb) for logger in job.loggers):
         plan.facts["W&B"] = wandb_mode()
     return plan

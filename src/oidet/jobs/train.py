@@ -15,12 +15,13 @@ from pytorch_lightning.callbacks import LambdaCallback
 from oidet.annotations import Annotations
 from oidet.atomic import replacing
 from oidet.detectors.io.checkpoint import Checkpoint
+from oidet.detectors.io.weights import content_digest
 from oidet.detectors.losses.base import ClassLoss
-from oidet.errors import InputError, require_count
+from oidet.errors import InputError
 from oidet.heap import keeping_all_freed_memory
 from oidet.jobs.job import Job
 from oidet.jobs.results import LastValidation, conclude, print_result
-from oidet.jobs.resuming import newest_checkpoint, rate_changes
+from oidet.jobs.resuming import PHOTOS, WEIGHTS, newest_checkpoint, photo_changes, rate_changes
 from oidet.parts import describe, label, targets_in
 from oidet.training.callbacks.checkpoints import Checkpoints
 from oidet.training.callbacks.guards import SkippedData
@@ -35,6 +36,7 @@ from oidet.training.module import DetectionModule
 log = logging.getLogger(__name__)
 
 MIN_STEPS_BETWEEN_VALIDATIONS = 200
+DATA = ("training data", "validation data")
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,21 @@ class Training:
     load_initial_weights: Callable[[], None]
     settings: dict[str, Any]
     """Those that must be the same for a resume."""
+    weights: dict[str, str]
+    """The settings that say where initial weights are. Those count by their content."""
     checkpoint_minutes: float
     resume_lr_scale: float | None = None
 
-    def identity(self) -> dict[str, Any]:
-        """Needs the data to be open."""
-        return self.settings | _data_identity(self.data)
+    def identity(self, *, contents: bool = True) -> dict[str, Any]:
+        """Needs the data to be open. Looking at the `contents` of the photos and the initial
+        weights is left to one rank, so as to spare the file system."""
+        found = self.settings | _data_identity(self.data)
+        if contents:
+            found |= self.data.photo_digests()
+            for key, source in self.weights.items():
+                if digest := content_digest(source):
+                    found[WEIGHTS[key]] = digest
+        return found
 
 
 def train(job: Job, training: Training) -> dict[str, Any]:
@@ -76,19 +87,20 @@ def train(job: Job, training: Training) -> dict[str, Any]:
     with ExitStack() as lock:
         if not (ended := run.finished):  # printing a finished run's result needs no right to write
             lock.enter_context(job.held(trainer))
-        identity = training.identity()
+        identity = training.identity(contents=trainer.is_global_zero)
         saved = newest_checkpoint(job, identity)
         changes = rate_changes(saved, training.resume_lr_scale)
         done, start = (saved.step, saved.path) if saved else (0, None)
-        if saved and _is_finished(job, saved, trainer.max_steps, changes):
+        if saved and _is_finished(job, data, saved, trainer.max_steps, changes):
             log.info("This run is finished. To train on, give run_dir=%s and more steps.", run.path)
             return print_result(job)
         if ended:
             lock.enter_context(job.held(trainer))
         if not saved and not fresh:
             training.load_initial_weights()
+        record = {"lr_changes": changes, "photo_changes": photo_changes(saved, identity)}
         del saved
-        checkpoints.record = {"identity": identity, "code": job.code, "lr_changes": changes}
+        checkpoints.record = {"identity": identity, "code": job.code, **record}
         module.lr_scale = changes[-1]["scale"] if changes else 1
         _announce(job, training, done, trainer.max_steps, changes)
 
@@ -106,9 +118,10 @@ def train(job: Job, training: Training) -> dict[str, Any]:
         with job.opened(trainer):
             _fit(trainer, training, start, run.last)
             skipped = next(x for x in trainer.callbacks if isinstance(x, SkippedData))  # type: ignore[attr-defined]
-            about = skipped.state_dict() | ({"lr_changes": changes} if changes else {})
+            about = skipped.state_dict() | {key: steps for key, steps in record.items() if steps}
             about |= {"empty_boxes": data.train_split.empty_boxes, "max_steps": trainer.max_steps}
             facts = {"step": trainer.global_step, "training": about, "code": job.code}
+            facts["data"] = {key: identity.get(key) for key in (*DATA, *PHOTOS)}
             return conclude(job, trainer, module, data, facts)
 
 
@@ -127,13 +140,25 @@ def _fit(trainer: pl.Trainer, training: Training, start: Path | None, last: Path
         raise Diverged(f"{error} {advice}") from None
 
 
-def _is_finished(job: Job, saved: Checkpoint, total: int, changes: list[dict[str, float]]) -> bool:
+def _is_finished(
+    job: Job, data: DetectionData, saved: Checkpoint, total: int, changes: list[dict[str, float]]
+) -> bool:
+    """Whether the run has the result that is asked for now."""
+    if total < saved.step:
+        raise InputError(
+            f"{job.run.path} has trained for {saved.step:,} steps, more than the {total:,} that "
+            f"are asked for. Give trainer.max_steps={saved.step} or more, or another run_dir."
+        )
     ended = job.run.metrics() if job.run.finished else {}
     aimed_at = ended.get("training", {}).get("max_steps", 0)  # a callback may have stopped it early
     finished = ended.get("step") == saved.step and total <= max(saved.step, aimed_at)
     if finished and changes != saved.about.get("lr_changes", []):
         raise InputError(f"{job.run.path} is finished, so resume_lr_scale would have no effect.")
-    return finished and saved.path == job.run.last
+    images = len(data.val_images)
+    scored_alike = images in (0, ended.get("validation", {}).get("images"))
+    lacks_losses = images and data.validation_loss and "losses" not in ended
+    anew = job.accepts_changed_photos or lacks_losses or not scored_alike
+    return finished and not anew and saved.path == job.run.last
 
 
 def _announce(
@@ -156,16 +181,12 @@ def extent(given: dict[str, Any], module: DetectionModule, data: DetectionData) 
     limits = []
     for key, steps in (("max_steps", 1), ("max_epochs", data.epoch_steps)):
         if given[key] not in (None, -1):
-            require_count(f"trainer.{key}", given[key])
             limits.append(given[key] * steps)
-    require_count("trainer.log_every_n_steps", given["log_every_n_steps"])
     spacing, interval = given["check_val_every_n_epoch"], given.get("val_check_interval")
     if spacing == "auto" and interval is not None:
         spacing = 1 if isinstance(interval, float) else None  # None counts steps across epochs
     elif spacing == "auto":
         spacing = -(-MIN_STEPS_BETWEEN_VALIDATIONS // data.epoch_steps)
-    elif spacing is not None:
-        require_count("trainer.check_val_every_n_epoch", spacing)
     return {
         "max_steps": min(limits, default=module.planned_steps(data)),
         "max_epochs": -1,

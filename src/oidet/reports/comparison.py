@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -138,6 +139,12 @@ def print_rows(rows: Sequence[Row]) -> None:
             "* With one seed on either side, an interval covers only the choice of validation "
             "images. Another seed may fall outside it; sweep seed=0,1,2 to find out."
         )
+    for one, other in combinations(rows, 2):
+        if one.arm.metrics[0]["mAP"] and _every_ap(one.arm) == _every_ap(other.arm):
+            notes.append(
+                f"{one.arm.name} and {other.arm.name} have the same AP for every class, so what "
+                "tells them apart has had no effect on this data."
+            )
     console().print("\n".join(["", *notes]), soft_wrap=True)
 
 
@@ -180,6 +187,8 @@ def write_rows(path: Path, rows: Sequence[Row]) -> None:
 
 def _require_same_data(scored: Sequence[tuple[RunDirectory, dict[str, Any]]]) -> None:
     first = scored[0][1]
+    photos = {m.get("data", {}).get("validation photos"): run for run, m in scored}
+    photos.pop(None, None)  # an older run's are not known
     for run, other in scored:
         if (other["validation"], other["protocol"]) != (first["validation"], first["protocol"]):
             sides = (
@@ -191,11 +200,21 @@ def _require_same_data(scored: Sequence[tuple[RunDirectory, dict[str, Any]]]) ->
                 f"These runs were scored on different validation data: {', and '.join(sides)}. "
                 "Score both checkpoints on one split with `oidet eval`."
             )
+    if len(photos) > 1:
+        sides = (f"{run.path} on {digest}" for digest, run in photos.items())
+        raise InputError(
+            f"These runs were scored on different photos: {', and '.join(sides)}. Score their "
+            "checkpoints again with `oidet eval`."
+        )
 
 
 def _aps(metrics: dict[str, Any], ids: list[str]) -> list[float]:
     by_id = {entry["id"]: entry["ap"] for entry in metrics["classes"]}
     return [by_id[class_id] for class_id in ids]
+
+
+def _every_ap(arm: Arm) -> list[list[float]]:
+    return [[entry["ap"] for entry in metrics["classes"]] for metrics in arm.metrics]
 
 
 def _spread(scores: np.ndarray | None) -> str:

@@ -10,7 +10,7 @@ from oidet.formats.formulas import inert
 from oidet.progress import console
 from oidet.reports.console import percent, print_table
 from oidet.scoring.frequency import Frequencies
-from oidet.scoring.protocols import OPEN_IMAGES
+from oidet.scoring.protocols import suited_protocols
 
 SHOWN = 5
 
@@ -40,14 +40,9 @@ def shown_bands(metrics: dict[str, Any]) -> dict[str, float]:
 
 
 def shown_protocols(metrics: dict[str, Any]) -> dict[str, float]:
-    """The mAP under each protocol that suits the data. Open Images' protocols count a false
-    positive only where a label rules the class out, so they flatter a model on fully labelled
-    data. A class tree brings such labels with it, but `tsd` does not read them."""
-    own, figures = metrics["protocol"], metrics.get("protocols", {})
-    if own in OPEN_IMAGES:
-        return figures
-    suited = (own, "official", "mmdet") if metrics.get("has_hierarchy") else (own,)
-    return {name: figure for name, figure in figures.items() if name in suited}
+    """The mAP under each protocol that suits the data. An older run's file may hold others."""
+    suited = suited_protocols(metrics["protocol"], has_hierarchy=bool(metrics.get("has_hierarchy")))
+    return {name: mAP for name, mAP in metrics.get("protocols", {}).items() if name in suited}
 
 
 def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None:
@@ -80,6 +75,8 @@ def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None
         lines.append(f"Unreadable training photos, skipped: {len(skipped)}")
     for change in metrics.get("training", {}).get("lr_changes", ()):
         lines.append("Learning rate scaled by {scale:g} from step {step:,} on".format(**change))
+    for step in metrics.get("training", {}).get("photo_changes", ()):
+        lines.append(f"The photos were changed after step {step:,}")
     if "norcal" in metrics:
         lines.append(f"NorCal's exponent: {metrics['norcal']:g}")
     if "coco_AP" in metrics:

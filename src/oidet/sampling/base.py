@@ -43,6 +43,40 @@ class Sampler(Part, ABC):
         drawn = self.draw(images, by_class, np.random.default_rng(0))
         return np.bincount(drawn, minlength=images.max() + 1)[images].astype(float)
 
+    def check(self, images: np.ndarray, by_class: ByClass) -> None:
+        """Raise `oidet.InputError` if the sampler's settings do nothing on this data."""
+
+
+class Rebalancing(Sampler):
+    """Chooses among the images that have a box. The others belong to no class, but they teach what
+    is background, so they are mixed in at the share that they have of all images."""
+
+    @abstractmethod
+    def choose(self, boxed: np.ndarray, by_class: ByClass, rng: np.random.Generator) -> np.ndarray:
+        """`draw`, for the images that have a box."""
+
+    @abstractmethod
+    def expected_choices(self, boxed: np.ndarray, by_class: ByClass) -> np.ndarray:
+        """How often `choose` gives each of them, on average."""
+
+    def draw(self, images: np.ndarray, by_class: ByClass, rng: np.random.Generator) -> np.ndarray:
+        boxed = has_box(images, by_class)
+        chosen = self.choose(images[boxed], by_class, rng)
+        count = round(len(chosen) * np.count_nonzero(~boxed) / np.count_nonzero(boxed))
+        empty = np.resize(rng.permutation(images[~boxed]), count)
+        return np.insert(chosen, rng.integers(len(chosen) + 1, size=count), empty)
+
+    def expected_draws(self, images: np.ndarray, by_class: ByClass) -> np.ndarray:
+        boxed = has_box(images, by_class)
+        choices = self.expected_choices(images[boxed], by_class)
+        draws = np.full(len(images), choices.mean())
+        draws[boxed] = choices
+        return draws
+
+
+def has_box(images: np.ndarray, by_class: Ragged) -> np.ndarray:
+    return np.bincount(by_class.items, minlength=images.max() + 1)[images] > 0
+
 
 def balancing_weights(images: np.ndarray, by_class: Ragged) -> np.ndarray:
     """For each image, the sum over its classes of 1 ÷ the class's number of images."""

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oidet.errors import require_count, require_number
 from oidet.ragged import Ragged
-from oidet.sampling.base import Sampler, balancing_weights
+from oidet.sampling.base import Rebalancing, balancing_weights
 
 
 @dataclass(frozen=True)
-class ClassAware(Sampler):
+class ClassAware(Rebalancing):
     """MMDetection's. Each round visits the classes in a new order, and each class hands out all
     its images, shuffled, before it repeats one."""
 
@@ -18,11 +17,8 @@ class ClassAware(Sampler):
 
     images_per_visit: int = 1
 
-    def __post_init__(self) -> None:
-        require_count("sampler.images_per_visit", self.images_per_visit)
-
-    def draw(self, images: np.ndarray, by_class: Ragged, rng: np.random.Generator) -> np.ndarray:
-        length, per_visit = self.epoch_length(images, by_class), self.images_per_visit
+    def choose(self, boxed: np.ndarray, by_class: Ragged, rng: np.random.Generator) -> np.ndarray:
+        length, per_visit = self._length(boxed, by_class), self.images_per_visit
         present = np.flatnonzero(by_class.lengths)
         rounds = -(-length // (len(present) * per_visit))
         draws = rounds * per_visit
@@ -38,12 +34,12 @@ class ClassAware(Sampler):
         by_round = streams.reshape(len(present), rounds, per_visit)
         return by_round[visits, np.arange(rounds)[:, None]].ravel()[:length]
 
-    def epoch_length(self, images: np.ndarray, by_class: Ragged) -> int:
-        return len(images)
+    def _length(self, boxed: np.ndarray, by_class: Ragged) -> int:
+        return len(boxed)
 
-    def expected_draws(self, images: np.ndarray, by_class: Ragged) -> np.ndarray:
-        weight = balancing_weights(images, by_class)
-        return weight * (self.epoch_length(images, by_class) / weight.sum())
+    def expected_choices(self, boxed: np.ndarray, by_class: Ragged) -> np.ndarray:
+        weight = balancing_weights(boxed, by_class)
+        return weight * (self._length(boxed, by_class) / weight.sum())
 
 
 @dataclass(frozen=True)
@@ -54,30 +50,26 @@ class ClassAwareOLTR(ClassAware):
 
     reduce: float = 4
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_number("sampler.reduce", self.reduce, 0.01)
-
-    def epoch_length(self, images: np.ndarray, by_class: Ragged) -> int:
+    def _length(self, boxed: np.ndarray, by_class: Ragged) -> int:
         sizes = by_class.lengths
         return max(1, int(np.count_nonzero(sizes) * sizes.max() / self.reduce))
 
 
-class ClassAwareTSD(Sampler):
+class ClassAwareTSD(Rebalancing):
     """Each visit takes any one image of the class. Empty classes shorten the rounds, and the
     shortfall is copied from the start."""
 
     name = "class_aware_tsd"
 
-    def draw(self, images: np.ndarray, by_class: Ragged, rng: np.random.Generator) -> np.ndarray:
-        sizes, length = by_class.lengths, len(images)
+    def choose(self, boxed: np.ndarray, by_class: Ragged, rng: np.random.Generator) -> np.ndarray:
+        sizes, length = by_class.lengths, len(boxed)
         present = np.flatnonzero(sizes)
         visits = present[_shuffled_rounds(len(present), max(1, length // len(sizes)), rng).ravel()]
         drawn = by_class.items[by_class.offsets[visits] + rng.integers(sizes[visits])]
         return np.resize(drawn, length)
 
-    def expected_draws(self, images: np.ndarray, by_class: Ragged) -> np.ndarray:
-        return ClassAware().expected_draws(images, by_class)
+    def expected_choices(self, boxed: np.ndarray, by_class: Ragged) -> np.ndarray:
+        return ClassAware().expected_choices(boxed, by_class)
 
 
 def _shuffled_rounds(classes: int, rounds: int, rng: np.random.Generator) -> np.ndarray:

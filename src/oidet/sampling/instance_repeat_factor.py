@@ -14,6 +14,6 @@ class InstanceRepeatFactor(RepeatFactor):
 
     name = "instance_repeat_factor"
 
-    def shares(self, images: np.ndarray, by_class: ByClass) -> np.ndarray:
+    def shares(self, boxed: np.ndarray, by_class: ByClass) -> np.ndarray:
         of_boxes = np.maximum(by_class.boxes, 1) / by_class.boxes.sum()
-        return np.sqrt(super().shares(images, by_class) * of_boxes)
+        return np.sqrt(super().shares(boxed, by_class) * of_boxes)

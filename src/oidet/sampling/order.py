@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oidet.errors import InputError, require_count
+from oidet.errors import InputError
 from oidet.sampling.base import ByClass, Sampler
 
 
@@ -18,9 +18,6 @@ class Batching:
     """Passes over the data in one epoch."""
 
     def __post_init__(self) -> None:
-        require_count("global_batch", self.global_batch)
-        require_count("micro_batch", self.micro_batch)
-        require_count("recipe.repeats", self.repeats)
         if self.global_batch % self.micro_batch:
             raise InputError(
                 f"micro_batch={self.micro_batch} does not divide global_batch="

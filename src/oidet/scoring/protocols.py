@@ -110,8 +110,16 @@ def choose_protocol(name: str, iou: float = 0.5, expand: bool | None = None) -> 
     return replace(rules, iou=iou, expand_predictions=copies)
 
 
-def run_protocols(own: str, *, predicts_ancestors: bool) -> list[Protocol]:
-    """What a run reports, its own protocol first. Under `official` too it copies its predictions
-    to ancestors, as a submission would, unless its model predicts them itself."""
-    names = [own] if PROTOCOLS[own].lvis else dict.fromkeys([own, *OPEN_IMAGES])
-    return [choose_protocol(n, expand=n in OPEN_IMAGES and not predicts_ancestors) for n in names]
+def suited_protocols(own: str, *, has_hierarchy: bool) -> list[str]:
+    """A dataset's own protocol, and the others that judge its data fairly. Those of Open Images
+    count a false positive only where a label rules the class out, so they flatter a model on fully
+    labelled data. A class tree brings such labels, but only `official` reads all of them."""
+    if own in OPEN_IMAGES:
+        return list(dict.fromkeys([own, *OPEN_IMAGES]))
+    return [own, "official"] if has_hierarchy and PROTOCOLS[own].exhaustive else [own]
+
+
+def run_protocol(name: str, *, predicts_ancestors: bool) -> Protocol:
+    """As a run applies it. Under `official` too it copies its predictions to ancestors, as a
+    submission would, unless its model predicts them itself."""
+    return choose_protocol(name, expand=name in OPEN_IMAGES and not predicts_ancestors)

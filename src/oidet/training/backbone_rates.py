@@ -9,7 +9,6 @@ from torch import nn
 
 from oidet.detectors.backbones.base import Backbone
 from oidet.detectors.networks.transformers import Transformers
-from oidet.errors import require_number
 
 
 @dataclass(frozen=True)
@@ -19,10 +18,6 @@ class BackboneRates:
 
     scale: float = 1
     decay: float = 1
-
-    def __post_init__(self) -> None:
-        require_number("backbone_lr_scale", self.scale, 0)
-        require_number("layer_decay", self.decay, 0, 1)
 
     def __call__(self, network: nn.Module) -> list[dict[str, Any]]:
         own = (x for x in network.modules() if isinstance(x, Backbone))

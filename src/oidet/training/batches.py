@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,7 +98,7 @@ class Pipeline:
 
 
 @dataclass(frozen=True)
-class TrainingBatches(Dataset[TrainingBatch]):
+class TrainingBatches(Dataset[list[TrainingBatch]]):
     """One device's share of the steps from `first_step` on.
 
     A micro-batch's randomness comes from the seed, its step and its place in that step, so it is
@@ -112,24 +113,16 @@ class TrainingBatches(Dataset[TrainingBatch]):
     rank: int = 0
     devices: int = 1
     per_pass: int = 1
-    """So many neighbours in the order, which have like shapes, become one item."""
+    """An item holds the passes of so many neighbours in the order, which often have one shape."""
 
     def __len__(self) -> int:
         return self.order.shape[0] * self.order.shape[1] // (self.devices * self.per_pass)
 
-    def __getitem__(self, index: int) -> TrainingBatch:
+    def __getitem__(self, index: int) -> list[TrainingBatch]:
         first = (index * self.devices + self.rank) * self.per_pass
         batches = [self._micro_batch(first + offset) for offset in range(self.per_pass)]
-        if self.per_pass == 1:
-            return batches[0]
-        read = [batch for batch in batches if batch.ids] or batches[:1]
-        images, targets, sharing = merged(
-            [x.images for x in read], [x.targets for x in read], [x.seed for x in read]
-        )
-        ids = [image for batch in read for image in batch.ids]
-        unreadable = {file: why for batch in batches for file, why in batch.unreadable.items()}
-        cropped_away = sum(batch.cropped_away for batch in batches)
-        return TrainingBatch(images, targets, ids, read[0].seed, unreadable, cropped_away, sharing)
+        alike = groupby(batches, lambda x: (bool(x.ids), x.images.pixels.shape[1:]))
+        return [_one_pass(list(neighbours)) for _, neighbours in alike]
 
     def _micro_batch(self, place: int) -> TrainingBatch:
         step, micro = divmod(place, self.order.shape[1])
@@ -162,3 +155,15 @@ class ValidationBatches(Dataset[ValidationBatch]):
             for_loss = self.pipeline.batch(loaded, {}, np.random.default_rng(start))
         pictures = {image: self.pipeline.input_size.resize(photo) for image, photo in loaded}
         return ValidationBatch(images, pictures, unreadable, for_loss)
+
+
+def _one_pass(batches: list[TrainingBatch]) -> TrainingBatch:
+    if len(batches) == 1:
+        return batches[0]
+    images, targets, sharing = merged(
+        [x.images for x in batches], [x.targets for x in batches], [x.seed for x in batches]
+    )
+    ids = [image for batch in batches for image in batch.ids]
+    unreadable = {file: why for batch in batches for file, why in batch.unreadable.items()}
+    cropped_away = sum(batch.cropped_away for batch in batches)
+    return TrainingBatch(images, targets, ids, batches[0].seed, unreadable, cropped_away, sharing)

@@ -3,8 +3,9 @@
 import logging
 from typing import Any
 
-from oidet.detectors.calibration import AUTO, TrainingSample, images_by_class, require_exponent
+from oidet.detectors.calibration import AUTO, TrainingSample, images_by_class
 from oidet.detectors.detector import Detector
+from oidet.schema.catalogue import require
 from oidet.training.data import DetectionData
 from oidet.training.ranks import from_all_ranks
 
@@ -19,7 +20,7 @@ class Calibrating:
     """While the exponent has yet to be chosen."""
 
     def __init__(self, detectors: list[Detector], wanted: Any) -> None:
-        require_exponent(wanted)
+        require("model.", norcal=wanted)
         if wanted:
             detectors[0].require_calibration()
         self.detectors, self.wanted, self.prepared = detectors, wanted, False

@@ -16,11 +16,12 @@ from oidet.classes import Classes
 from oidet.data.dataset import Dataset
 from oidet.data.store import Stored
 from oidet.detectors.detector import Detector
-from oidet.errors import InputError, require_choice, require_count, require_number
+from oidet.errors import InputError, require_count
 from oidet.parts import label, named
 from oidet.sampling.base import SAMPLERS, ByClass, Sampler
 from oidet.sampling.class_aware import ClassAware
 from oidet.sampling.order import Batching, epoch_order
+from oidet.schema.catalogue import require
 from oidet.scoring.protocols import PROTOCOLS
 from oidet.training.batches import Pipeline, TrainingBatches, ValidationBatches
 from oidet.training.loaders import Loader
@@ -46,7 +47,7 @@ class DetectionData(pl.LightningDataModule):
     pipeline: Pipeline | None = None
     val_pipeline: Pipeline | None = None
     per_pass = 1
-    """The micro-batches that do share a pass, given the model and the devices."""
+    """The micro-batches that may share a pass, given the model and the devices."""
     balanced_from: int | None = None
     """The step from which class-aware sampling replaces the sampler, for classifier retraining."""
 
@@ -69,21 +70,12 @@ class DetectionData(pl.LightningDataModule):
         photos_only: bool = False,
     ) -> None:
         super().__init__()
-        require_choice("group_of", group_of, ("keep", "ignore", "drop"))
-        require_count("global_batch", global_batch)
-        if micro_batches_per_pass != "auto":
-            require_count("micro_batches_per_pass", micro_batches_per_pass)
+        require(global_batch=global_batch, micro_batch=micro_batch, seed=seed, group_of=group_of)
+        require(micro_batches_per_pass=micro_batches_per_pass, max_unreadable=max_unreadable)
+        require(workers=workers)
+        require("recipe.", repeats=repeats)
+        require("trainer.", limit_val_batches=limit_val_batches)
         self.micro_batches_per_pass = micro_batches_per_pass
-        for key, value in (
-            ("seed", seed),
-            ("workers", workers),
-            ("max_unreadable", max_unreadable),
-        ):
-            require_count(key, value, 0)
-        if isinstance(limit_val_batches, float):
-            require_number("trainer.limit_val_batches", limit_val_batches, 0, 1)
-        elif limit_val_batches is not None:
-            require_count("trainer.limit_val_batches", limit_val_batches, 0)
         steps: Any = augmentation if isinstance(augmentation, list | tuple) else [augmentation]
         self.transforms = [named(TRANSFORMS, "augmentation", x) for x in steps if x != "none"]
         self.dataset, self.sampler = dataset, named(SAMPLERS, "sampler", sampler)
@@ -92,6 +84,7 @@ class DetectionData(pl.LightningDataModule):
         self.seed, self.group_of, self.workers = seed, group_of, workers
         self.max_unreadable, self.limit_val_batches = max_unreadable, limit_val_batches
         self.validation_loss, self.photos_only = validation_loss, photos_only
+        self._photo_digests: dict[str, str] = {}
 
     @cached_property
     def train_split(self) -> Stored:
@@ -109,10 +102,25 @@ class DetectionData(pl.LightningDataModule):
         """The training boxes of each class, without those of its descendants."""
         return np.bincount(self.train_split.box_class, minlength=len(self.classes)).tolist()
 
+    @property
+    def pass_steps(self) -> int:
+        """The steps of one pass over the training split."""
+        return self.batching.steps(len(self.dataset.training_images(self.train_split)))
+
+    def photo_digests(self) -> dict[str, str]:
+        """Of the splits that are open. Refuses shards that are out of date."""
+        for name, pipeline in (("training", self.pipeline), ("validation", self.val_pipeline)):
+            if pipeline and f"{name} photos" not in self._photo_digests:
+                digest = self.dataset.photo_digest(pipeline.split, training=name == "training")
+                self._photo_digests[f"{name} photos"] = digest
+        return self._photo_digests
+
     def setup(self, stage: str) -> None:
         assert self.trainer
         self.balanced_from = None
         self.open(self.trainer.lightning_module.detector, training=stage == "fit")  # type: ignore[arg-type]
+        if self.dataset.shards and self.trainer.is_global_zero:
+            self.photo_digests()
 
     def open(self, detector: Detector, *, training: bool) -> None:
         """Index and check the splits. The command calls this before its ranks connect, so that
@@ -205,10 +213,10 @@ class DetectionData(pl.LightningDataModule):
         shapes_matter = shapes_vary and 1 < batching.micro_batch < batching.global_batch
         self.aspects = pipeline.photos.aspects(split) if shapes_matter else None
         seed_globals(seed_for(self.seed, 0))
+        self.sampler.check(self.train_images, self.by_class)
         length = self.sampler.epoch_length(self.train_images, self.by_class)
         require_count(f"The epoch length of {label(self.sampler)}", length)
         self.epoch_steps = batching.steps(length)
-        self.pass_steps = batching.steps(len(self.train_images))
         return replace(pipeline, transforms=self.transforms)
 
     def _pipeline(self, split: Annotations, detector: Detector, *, training: bool) -> Pipeline:

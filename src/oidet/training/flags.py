@@ -5,6 +5,13 @@ from typing import Any
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 
 from oidet.errors import InputError
+from oidet.schema.catalogue import NOT_FOR_THE_TRAINER
+
+REMEDIES = NOT_FOR_THE_TRAINER | {
+    "gradient_clip_val": "gradients are clipped already; set recipe.clip_norm",
+    "precision": "boxes need float32; choose 32, bf16-mixed or 16-mixed",
+    "strategy": "choose auto or ddp",
+}
 
 
 def refuse_wrong_flags(trainer: Any, *, clips: bool) -> None:
@@ -13,32 +20,14 @@ def refuse_wrong_flags(trainer: Any, *, clips: bool) -> None:
         isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches == 1
     )
     wrong = {
-        "accumulate_grad_batches": (
-            trainer.accumulate_grad_batches != 1,
-            "a batch is a whole step already; set global_batch and micro_batch",
-        ),
-        "overfit_batches": (trainer.overfit_batches, "set dataset.val_split to the training split"),
-        "limit_train_batches": (
-            not whole_epochs and not trainer.fast_dev_run,
-            "the sampler decides an epoch's length; set trainer.max_steps",
-        ),
-        "gradient_clip_val": (
-            clips and trainer.gradient_clip_val,
-            "gradients are clipped already; set recipe.clip_norm",
-        ),
-        "sync_batchnorm": (
-            getattr(trainer.strategy, "_layer_sync", None),
-            "results would depend on the number of devices; set model.frozen=true",
-        ),
-        "precision": (
-            trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"),
-            "boxes need float32; choose 32, bf16-mixed or 16-mixed",
-        ),
-        "strategy": (
-            not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy),
-            "choose auto or ddp",
-        ),
+        "accumulate_grad_batches": trainer.accumulate_grad_batches != 1,
+        "overfit_batches": trainer.overfit_batches,
+        "limit_train_batches": not whole_epochs and not trainer.fast_dev_run,
+        "sync_batchnorm": getattr(trainer.strategy, "_layer_sync", None),
+        "gradient_clip_val": clips and trainer.gradient_clip_val,
+        "precision": trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"),
+        "strategy": not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy),
     }
-    for flag, (is_set, remedy) in wrong.items():
+    for flag, is_set in wrong.items():
         if is_set:
-            raise InputError(f"The Trainer's {flag} cannot be used as given: {remedy}.")
+            raise InputError(f"The Trainer's {flag} cannot be used as given: {REMEDIES[flag]}.")

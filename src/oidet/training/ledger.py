@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from oidet.errors import some
+from oidet.sampling.order import Batching
 from oidet.training.ranks import Halted, from_all_ranks
 
-MOST_UNREAD_PASSES = 100
+MOST_UNREAD_MICRO_BATCHES = 100
 """Several GPUs hear of a signal only when they read, and a scheduler gives them a few minutes."""
 
 
@@ -52,11 +53,12 @@ class Ledger:
         self.window: list[dict[str, float]] = []
         self.since = time.monotonic()
 
-    def enter(self, entry: Entry, trainer: Any, images: int) -> dict[str, float]:
-        """Take a step of so many images. Gives the figures to log, if they were read."""
+    def enter(self, entry: Entry, trainer: Any, batching: Batching) -> dict[str, float]:
+        """Take a step. Gives the figures to log, if they were read."""
+        micro_batches = batching.accumulation(trainer.world_size)  # passes may differ among ranks
         self.unread.append(entry)
         is_row = entry.step % (trainer.log_every_n_steps or 50) == 0
-        overdue = len(self.unread) * len(entry.ids) >= MOST_UNREAD_PASSES
+        overdue = len(self.unread) * micro_batches >= MOST_UNREAD_MICRO_BATCHES
         due = entry.losses.is_cpu or is_row or overdue or _may_pause_after(entry.step, trainer)
         self.tally = defaultdict(float)
         if trainer.world_size == 1:
@@ -75,7 +77,7 @@ class Ledger:
         return {
             "train/loss": sum(means.values()),
             **{f"train/loss_{name}": value for name, value in means.items()},
-            "train/images_per_second": steps * images / seconds,
+            "train/images_per_second": steps * batching.global_batch / seconds,
             "train/lr": float(trainer.optimizers[0].param_groups[0]["lr"]),
         }
 

@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
@@ -18,8 +18,8 @@ STOP_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SI
 
 @dataclass(frozen=True)
 class Loader:
-    """Serves the items of `dataset()`, which is called anew for every pass. With `group`, it
-    serves lists of that many."""
+    """Serves the items of `dataset()`, which is called anew for every pass. With `group`,
+    the items are lists, and that many are joined."""
 
     dataset: Callable[[], Dataset[Any]]
     length: int
@@ -45,7 +45,11 @@ class Loader:
                 worker_init_fn=_start_worker,
             )
         )
-        yield from iter(lambda: list(islice(items, self.group)), []) if self.group else items
+        if self.group:
+            while joined := list(chain.from_iterable(islice(items, self.group))):
+                yield joined
+        else:
+            yield from items
 
     def state_dict(self) -> dict[str, Any]:
         """There is none, since the position follows from the step. This tells Lightning so."""

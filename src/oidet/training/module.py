@@ -18,7 +18,8 @@ from oidet.detectors.detector import Detector
 from oidet.detectors.io.checkpoint import Checkpoint, describe
 from oidet.detectors.io.format_1 import upgraded
 from oidet.detectors.networks.base import Network
-from oidet.errors import InputError, require_count, require_number
+from oidet.errors import InputError
+from oidet.schema.catalogue import require
 from oidet.scoring.frequency import Frequencies
 from oidet.training.averaging import update_average
 from oidet.training.batches import TrainingBatch, ValidationBatch
@@ -76,10 +77,8 @@ class DetectionModule(pl.LightningModule):
         compile: bool = False,
     ) -> None:
         super().__init__()
-        require_count("recipe.epochs", epochs, 0)
-        require_count("recipe.min_steps", min_steps, 0)
-        require_number("recipe.clip_norm", clip_norm or 0, 0)
-        require_number("ema", ema or 0, 0, 1)
+        require("recipe.", epochs=epochs, min_steps=min_steps, clip_norm=clip_norm)
+        require(ema=ema, retrain_classifier=retrain_classifier)
         self.detector, self.clip_norm, self.ema = detector, clip_norm, ema
         self.make_optimizer, self.parameter_groups = optimizer, parameter_groups
         self.schedule, self.epochs, self.min_steps = schedule, epochs, min_steps
@@ -158,7 +157,7 @@ class DetectionModule(pl.LightningModule):
         """One optimiser step. Gradients accumulate over its passes, and Lightning makes the last
         backward pass, which is the one that DDP averages."""
         self.zero_grad()
-        parts, micro_batches = [], len(batches) * self.data.per_pass
+        parts, micro_batches = [], self.data.batching.accumulation(self.trainer.world_size)
         for batch in batches:
             with self.compiled.in_use() if self.compiled else nullcontext():
                 losses = self._losses(self.detector, batch)
@@ -190,8 +189,8 @@ class DetectionModule(pl.LightningModule):
         if self.ema and self.average:
             age = self.retraining.stage_step(step) if self.retraining else step
             update_average(self.average, self.detector, self.ema, age)
-        entry, images = self.entry(self.gradient_norm), self.data.batching.global_batch
-        if figures := self.ledger.enter(entry, self.trainer, images):
+        entry = self.entry(self.gradient_norm)
+        if figures := self.ledger.enter(entry, self.trainer, self.data.batching):
             self._log(step + 1, figures)
         if step + 1 == self.last_step:  # before any callback can save this step
             self.calibrating.choose(self.global_rank, self.trainer.world_size)

@@ -1,5 +1,9 @@
 """Letting micro-batches share a forward and backward pass. With two images in a pass, a large GPU
-spends most of its time waiting for its next kernel to be launched."""
+spends most of its time waiting for its next kernel to be launched.
+
+Only micro-batches of one shape share a pass. Padding one to another's shape would change its
+features, and with that the result would depend on the kind and number of GPUs.
+"""
 
 from collections.abc import Sequence
 
@@ -42,7 +46,7 @@ def require_shareable(network: Network) -> None:
 def merged(
     images: Sequence[Images], targets: Sequence[Targets], seeds: Sequence[int]
 ) -> tuple[Images, Targets, Sharing]:
-    """Micro-batches as one batch, padded to the largest of them."""
+    """Micro-batches of one shape as one batch."""
     own = [
         MicroBatch(len(x.labels), x.labels.shape[1], seed)
         for x, seed in zip(targets, seeds, strict=True)
@@ -50,7 +54,7 @@ def merged(
     owner = torch.tensor([number for number, x in enumerate(own) for _ in range(x.images)])
     boxes, labels, regions, _ = zip(*targets, strict=True)
     return (
-        Images(*map(_joined, zip(*images, strict=True))),
+        Images(*map(torch.cat, zip(*images, strict=True))),
         Targets(_joined(boxes), _joined(labels, -1), _joined(regions)),
         Sharing(own, owner[:, None] == owner),
     )

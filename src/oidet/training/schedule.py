@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from oidet.detectors.networks.base import Network
-from oidet.errors import InputError, require_count, require_number, some
+from oidet.errors import InputError, some
 
 
 class Schedule(Protocol):
@@ -22,19 +22,15 @@ class Schedule(Protocol):
 class WarmUpAndDecay:
     warmup_steps: int
     warmup_start: float
-    decay_epochs: Sequence[int] | None
+    decay_epochs: Sequence[float] | None
     """After each of these passes the rate falls tenfold. Without them it follows a cosine."""
-
-    def __post_init__(self) -> None:
-        require_count("recipe.warmup_steps", self.warmup_steps, 0)
-        require_number("recipe.warmup_start", self.warmup_start, 0)
 
     def __call__(self, step: int, total_steps: int, pass_steps: int) -> float:
         warmed = min(step / self.warmup_steps, 1) if self.warmup_steps else 1
         if self.decay_epochs is None:
             decay = 0.01 + 0.99 * (1 + math.cos(math.pi * step / total_steps)) / 2
         else:
-            decay = 0.1 ** sum(step // pass_steps >= epoch for epoch in self.decay_epochs)
+            decay = 0.1 ** sum(step >= round(epoch * pass_steps) for epoch in self.decay_epochs)
         return decay * (self.warmup_start + (1 - self.warmup_start) * warmed)
 
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from lightning_fabric.utilities.exceptions import MisconfigurationException
 from lightning_utilities import apply_to_collection
 
 from oidet.detectors.io.checkpoint import write
-from oidet.errors import InputError, require_choice, require_count, some
+from oidet.errors import InputError, require_count, some
 from oidet.progress import console
 from oidet.threads import CORES
 from oidet.training.callbacks.progress import ProgressBar
@@ -26,14 +26,7 @@ from oidet.training.strategy import TwoTimeoutsDDP
 
 log = logging.getLogger(__name__)
 
-_OURS = {
-    "max_time": "a signal from the scheduler",
-    "default_root_dir": "run_dir",
-    "logger": "logger",
-    "callbacks": "callbacks",
-    "enable_checkpointing": "checkpoint_minutes",
-}
-_STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true")
+_UNUSED_PARAMETERS = "ddp_find_unused_parameters_true"
 
 
 @dataclass(frozen=True)
@@ -47,10 +40,6 @@ class Hardware:
     @classmethod
     def settle(cls, given: dict[str, Any]) -> "Hardware":
         arguments, launch = dict(given), Launch.detect()
-        for key in _OURS:
-            if key in arguments:
-                raise InputError(f"oidet manages trainer.{key} itself. Use {_OURS[key]}.")
-        require_choice("trainer.strategy", arguments.get("strategy", "ddp"), _STRATEGIES)
         if arguments["accelerator"] == "auto":
             arguments["accelerator"] = _usable_accelerator()
         on_gpu = arguments["accelerator"] in ("cuda", "gpu")
@@ -61,7 +50,6 @@ class Hardware:
         per_node = len(devices) if isinstance(devices, list) else devices
         nodes = arguments["num_nodes"] or (launch.nodes if launch else 1)
         require_count("trainer.devices", per_node)
-        require_count("trainer.num_nodes", nodes)
         if launch and (per_node, nodes) != (launch.per_node, launch.nodes):
             raise InputError(
                 f"trainer.devices={per_node} and trainer.num_nodes={nodes}, but {launch.launcher} "
@@ -70,14 +58,10 @@ class Hardware:
             )
         if nodes > 1 and not launch:
             raise InputError(f"trainer.num_nodes={nodes} needs a launcher: torchrun or srun.")
-        precision = str(arguments["precision"])
+        precision = precision_named(arguments["precision"])
         if precision == "auto":
             has_bf16 = on_gpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
             precision = "bf16-mixed" if has_bf16 else "32"
-        precision = {"bf16": "bf16-mixed", "16": "16-mixed", "32-true": "32"}.get(
-            precision, precision
-        )
-        require_choice("trainer.precision", precision, ("32", "bf16-mixed", "16-mixed"))
         if (granted := int(os.environ.get("SLURM_CPUS_PER_TASK", 0))) > CORES:
             log.warning(
                 "SLURM granted %d cores for each task, but srun passed on %d, so loading will be "
@@ -87,6 +71,12 @@ class Hardware:
             )
         arguments |= {"devices": devices, "num_nodes": nodes, "precision": precision}
         return cls(arguments, per_node, launch)
+
+    def at(self, precision: int | str) -> "Hardware":
+        """The same in another precision, unless that is "auto"."""
+        if precision == "auto":
+            return self
+        return replace(self, arguments=self.arguments | {"precision": precision_named(precision)})
 
     @property
     def devices(self) -> int:
@@ -123,13 +113,19 @@ class Hardware:
             callbacks = callbacks if has_bar else [*callbacks, ProgressBar()]
         ddp = TwoTimeoutsDDP(
             broadcast_buffers=share_buffers,
-            find_unused_parameters=settings.get("strategy") == _STRATEGIES[-1],
+            find_unused_parameters=settings.get("strategy") == _UNUSED_PARAMETERS,
         )
         settings["strategy"] = ddp if self.devices > 1 else "auto"
         try:
             return pl.Trainer(callbacks=list(callbacks), plugins=plugins, **settings)
         except (MisconfigurationException, TypeError, ValueError) as error:
             raise InputError(f"trainer: {error}") from None
+
+
+def precision_named(precision: int | str) -> str:
+    """Lightning's name for it, with one spelling for each."""
+    names = {"bf16": "bf16-mixed", "16": "16-mixed", "32-true": "32"}
+    return names.get(str(precision), str(precision))
 
 
 def _usable_accelerator() -> str:

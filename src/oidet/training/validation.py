@@ -11,7 +11,7 @@ from oidet.annotations import Annotations, Detections
 from oidet.detectors.detector import Detector
 from oidet.errors import some
 from oidet.scoring.frequency import Frequencies
-from oidet.scoring.protocols import run_protocols
+from oidet.scoring.protocols import run_protocol, suited_protocols
 from oidet.scoring.result import Result
 from oidet.training.data import DetectionData
 from oidet.training.metric import OpenImagesMAP
@@ -52,9 +52,12 @@ class Validation:
     def __init__(self, data: DetectionData, detector: Detector) -> None:
         self.truth = truth = data.truth
         self.to_dataset = detector.classes.paired_with(truth.classes)
-        self.protocols = run_protocols(
-            data.dataset.protocol, predicts_ancestors=detector.predicts_ancestors
-        )
+        self.protocols = [
+            run_protocol(name, predicts_ancestors=detector.predicts_ancestors)
+            for name in suited_protocols(
+                data.dataset.protocol, has_hierarchy=bool(truth.classes.edges)
+            )
+        ]
         self.metrics = [
             _RunMAP(truth, rules.name, rules.iou, rules.expand_predictions)
             for rules in self.protocols

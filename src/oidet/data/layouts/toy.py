@@ -61,6 +61,12 @@ class Toy(OpenImages):
         return super().advice(root, missing)[:-1]  # there is nothing to download
 
 
+def is_toy(root: Path) -> bool:
+    """Whether `root` holds a copy of the toy set, which is laid out as Open Images is."""
+    listed = google_files("toy", root, "train").classes
+    return listed.is_file() and b"/toy/" in listed.read_bytes()
+
+
 def classes() -> Classes:
     """24 coloured shapes below Round and Angular. Two are also below Warning sign."""
     names = [f"{colour.title()} {shape}" for colour, shape in LEAVES]

@@ -22,7 +22,7 @@ class LibraryBackbone(Backbone):
     all of it, and turns off its dropout."""
 
     cache: FeatureCache | None = None
-    digest: str | None = None
+    _digest: str | None = None
 
     def __init__(self, source: str, frozen: bool) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class LibraryBackbone(Backbone):
 
     def load_pretrained(self, weights: dict[str, Tensor]) -> None:
         load_exactly(self.network, weights)
-        self.digest = None
+        self._digest = None
 
     @torch.compiler.disable
     def _frozen_maps(self, pixels: Tensor) -> list[Tensor]:
@@ -76,11 +76,11 @@ class LibraryBackbone(Backbone):
 
         if self.cache is None:
             return compute(pixels)
-        if self.digest is None:
+        if self._digest is None:
             with torch.autocast("cpu", enabled=False):  # a trial tells of changes to the code
                 tensors = [*self.network.state_dict().values(), *self.maps(_trial_picture())]
-            self.digest = digest_of(tensors, describe(self))
-        return self.cache.maps(self.digest, pixels, compute)
+            self._digest = digest_of(tensors, describe(self))
+        return self.cache.maps(self._digest, pixels, compute)
 
 
 def cells(pixels: Tensor, stride: int) -> list[int]:
@@ -114,4 +114,4 @@ def _trial_picture() -> Tensor:
 
 
 def _forget_digest(backbone: LibraryBackbone, _: object) -> None:
-    backbone.digest = None
+    backbone._digest = None

@@ -8,8 +8,9 @@ from torchvision.ops.feature_pyramid_network import LastLevelMaxPool, LastLevelP
 
 from oidet.detectors.backbones.base import BACKBONES, Backbone
 from oidet.detectors.backbones.simple_pyramid import SimplePyramid
-from oidet.errors import InputError, require_count, require_number
+from oidet.errors import InputError
 from oidet.parts import label, named
+from oidet.schema.catalogue import require
 
 
 class Deepest(NamedTuple):
@@ -32,8 +33,7 @@ class Pyramid(nn.Module):
         self, backbone: Backbone | str, channels: int, first_level: int, *, p6_p7: bool = False
     ) -> None:
         super().__init__()
-        require_count("model.channels", channels)
-        require_number("model.first_level", first_level, 2, 4)
+        require("model.", channels=channels, first_level=first_level)
         self.body: Backbone = named(BACKBONES, "model.backbone", backbone)
         if self.body.plain:
             self.simple = SimplePyramid(self.body.channels, channels, 2**first_level)

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from difflib import get_close_matches
-from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor
@@ -86,8 +85,6 @@ class Timm(LibraryBackbone):
 
 def _any_size(source: str) -> tuple[Any, dict[str, Any]]:
     """The network, and the options that it was made with."""
-    if not find_spec("timm"):
-        raise InputError('model.backbone=timm:... needs an extra: pip install "oidet[timm]"')
     import timm
 
     # timm would also take "hf-hub:...", which no checkpoint could build again without the network.

@@ -16,7 +16,6 @@ from oidet.detectors.backbones.pyramid import Deepest, xavier
 from oidet.detectors.heads.base import Guess, Head, Predictor, Regions
 from oidet.detectors.losses.base import ClassLoss
 from oidet.detectors.ops.roi_align import SIZE
-from oidet.errors import require_number
 
 
 class Probe(Head):
@@ -27,7 +26,6 @@ class Probe(Head):
 
     def __init__(self, dropout: float = 0.3) -> None:
         super().__init__()
-        require_number("model.head.dropout", dropout, 0, 0.99)
         self.dropout = dropout
 
     def build(self, channels: int, hidden: int, classes: int, loss: ClassLoss) -> None:

@@ -18,7 +18,6 @@ from oidet.detectors.ops.deformable_pool import deformable_pool
 from oidet.detectors.ops.feature_table import FeatureTable
 from oidet.detectors.ops.geometry import SCALED, decode, overlaps
 from oidet.detectors.ops.roi_align import SIZE
-from oidet.errors import require_number
 
 UNIT = 0.1
 """An offset of 1 is this share of the region's side."""
@@ -31,7 +30,6 @@ class TSD(Head):
 
     def __init__(self, margin: float = 0.3) -> None:
         super().__init__()
-        require_number("model.head.margin", margin, 0, 1)
         self.margin = margin
 
     def build(self, channels: int, hidden: int, classes: int, loss: ClassLoss) -> None:

@@ -23,7 +23,7 @@ from oidet.atomic import replacing
 from oidet.classes import Classes
 from oidet.data.store import default_cache
 from oidet.detectors.backbones.base import BACKBONES
-from oidet.detectors.calibration import calibrate_loaded, require_exponent
+from oidet.detectors.calibration import calibrate_loaded
 from oidet.detectors.detector import TEST_TIME, Detector
 from oidet.detectors.heads.base import HEADS
 from oidet.detectors.io.format_1 import upgraded
@@ -34,6 +34,7 @@ from oidet.detectors.losses.base import LOSSES
 from oidet.detectors.networks.base import NETWORKS
 from oidet.detectors.networks.transformers import Transformers
 from oidet.errors import InputError, require_number, some
+from oidet.schema.catalogue import require
 from oidet.scoring.frequency import Frequencies
 
 log = logging.getLogger(__name__)
@@ -156,7 +157,7 @@ def load(
 
     `trust_code` lets the checkpoint import and run the user's classes that it was trained with.
     """
-    require_exponent(norcal)
+    require("model.", norcal=norcal)
     saved = Checkpoint.open(checkpoint)
     detector = saved.detector(
         trust_code=trust_code, score_threshold=score_threshold, soft_nms=soft_nms, flip=flip

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -111,8 +110,7 @@ class Architecture:
 
 
 def library() -> Any:
-    if not (find_spec("transformers") and find_spec("timm")):
-        raise InputError('This model needs an extra: pip install "oidet[transformers]"')
+    """Imported late, since that takes seconds."""
     import transformers
 
     return transformers

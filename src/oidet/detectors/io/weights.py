@@ -1,5 +1,6 @@
 """Reading weights from files and hubs, without ever unpickling an arbitrary object."""
 
+import hashlib
 import pickle
 import re
 from pathlib import Path
@@ -12,6 +13,10 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from oidet.errors import InputError, some
+
+NAMED_BY_CONTENT = ("download.pytorch.org", "download.openmmlab.com")
+"""These hosts name a file after its SHA-256, so torch's own cache, which goes by name, can serve.
+Any other URL gets a folder of its own there."""
 
 
 class Damaged(InputError):
@@ -64,6 +69,24 @@ def misfits(own: dict[str, Tensor], given: dict[str, Any]) -> str:
     return "; ".join(f"{fault} {some(keys, 2)}" for fault, keys in faults.items() if keys)
 
 
+def content_digest(source: str) -> str | None:
+    """What tells the weights at `source` from others of the same name: a file, a URL, or `hf:` and
+    a folder or a repository. None if there is nothing to be had there."""
+    path = Path(source.removeprefix("hf:")).expanduser()
+    if source.startswith("hf:") and not path.is_dir():
+        return source
+    if source.startswith(("http://", "https://")):
+        try:
+            path = _local_file(source)
+        except InputError:
+            return None
+    digest, files = hashlib.sha256(), sorted(path.glob("[!.]*")) if path.is_dir() else [path]
+    for file in filter(Path.is_file, files):
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return f"digest {digest.hexdigest()[:16]}" if path.exists() else None
+
+
 def _local_file(source: str) -> Path:
     if not source.startswith(("hf:", "http://", "https://")):
         return Path(source).expanduser()
@@ -74,14 +97,14 @@ def _local_file(source: str) -> Path:
 
             address = f"https://huggingface.co/{source[3:]}/resolve/main/model.safetensors"
             return Path(hf_hub_download(source[3:], "model.safetensors"))
-        url = urlparse(source)
-        path = Path(torch.hub.get_dir()) / "checkpoints" / Path(url.path).name
+        url, folder = urlparse(source), Path(torch.hub.get_dir()) / "checkpoints"
+        named = re.search(r"-([0-9a-f]{8})\.pth$", url.path)
+        if not (named and url.hostname in NAMED_BY_CONTENT):
+            folder /= hashlib.sha256(source.encode()).hexdigest()[:16]
+        path = folder / Path(url.path).name
         if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # torchvision names its files after their SHA-256.
-            digest = (
-                path.stem.rpartition("-")[2] if url.hostname == "download.pytorch.org" else None
-            )
+            folder.mkdir(parents=True, exist_ok=True)
+            digest = named[1] if named and url.hostname == "download.pytorch.org" else None
             with FileLock(f"{path}.lock"):
                 if not path.exists():
                     torch.hub.download_url_to_file(source, str(path), digest)

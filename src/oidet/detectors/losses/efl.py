@@ -13,7 +13,6 @@ from oidet.detectors.losses.focal import Focal
 from oidet.detectors.ops.assignment import BACKGROUND
 from oidet.detectors.ops.focal import background_slopes, slope
 from oidet.detectors.ops.sharing import weigh
-from oidet.errors import require_number
 
 
 class EqualizedFocal(Focal):
@@ -30,8 +29,6 @@ class EqualizedFocal(Focal):
         self, classes: int, alpha: float = 0.25, gamma: float = 2, scale: float = 8
     ) -> None:
         super().__init__(alpha, gamma)
-        require_number("loss.gamma", gamma, 0.01)
-        require_number("loss.scale", scale, 0)
         self.scale = scale
         self.register_buffer("gradients", torch.zeros(2, classes))
         self.register_buffer("ratio", torch.ones(classes))

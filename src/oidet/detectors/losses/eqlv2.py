@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from oidet.detectors.losses.base import Assigned, ClassLoss
-from oidet.errors import require_number
 
 
 class EQLv2(ClassLoss):
@@ -25,8 +24,6 @@ class EQLv2(ClassLoss):
 
     def __init__(self, classes: int, gamma: float = 12, mu: float = 0.8, alpha: float = 4) -> None:
         super().__init__()
-        for key, value in (("gamma", gamma), ("mu", mu), ("alpha", alpha)):
-            require_number(f"loss.{key}", value, 0)
         self.gamma, self.mu, self.alpha = gamma, mu, alpha
         self.register_buffer("gradients", torch.zeros(2, classes))
         self.register_buffer("ratio", torch.full((classes,), 100.0))  # so step 1 is unweighted

@@ -17,7 +17,6 @@ from oidet.annotations import NOT_EXHAUSTIVE, Annotations
 from oidet.detectors.inputs import Targets
 from oidet.detectors.losses.base import Assigned, Level
 from oidet.detectors.losses.focal import Focal
-from oidet.errors import require_count
 from oidet.scoring.protocols import PROTOCOLS
 
 
@@ -42,7 +41,6 @@ class Federated(Focal):
 
     def __init__(self, sampled_classes: int = 50) -> None:
         super().__init__()
-        require_count("loss.sampled_classes", sampled_classes, 0)
         self.extra_targets = partial(known_classes, sampled=sampled_classes)
 
     def columns(self, targets: Targets) -> Tensor:

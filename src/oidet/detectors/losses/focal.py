@@ -12,7 +12,6 @@ from oidet.detectors.losses.base import Assigned, ClassLoss, Level, joined
 from oidet.detectors.ops.assignment import BACKGROUND
 from oidet.detectors.ops.focal import background_loss, sweep
 from oidet.detectors.ops.sharing import weigh
-from oidet.errors import require_number
 
 
 class Focal(ClassLoss):
@@ -23,8 +22,6 @@ class Focal(ClassLoss):
 
     def __init__(self, alpha: float = 0.25, gamma: float = 2) -> None:
         super().__init__()
-        require_number("loss.alpha", alpha, 0, 1)
-        require_number("loss.gamma", gamma, 0)
         self.alpha, self.gamma = alpha, gamma
 
     @property

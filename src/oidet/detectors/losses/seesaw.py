@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from oidet.detectors.losses.base import Assigned, ClassLoss
-from oidet.errors import require_number
 
 LEAST_PROBABILITY = 0.01
 
@@ -25,9 +24,6 @@ class Seesaw(ClassLoss):
 
     def __init__(self, classes: int, p: float = 0.8, q: float = 2, temperature: float = 20) -> None:
         super().__init__()
-        require_number("loss.p", p, 0)
-        require_number("loss.q", q, 0)
-        require_number("loss.temperature", temperature, 1)
         self.p, self.q, self.temperature = p, q, temperature
         self.register_buffer("seen", torch.zeros(classes))
 

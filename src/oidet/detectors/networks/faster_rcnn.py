@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from oidet.detectors.backbones.base import Backbone
 from oidet.detectors.backbones.pyramid import Deepest, Pyramid
@@ -20,8 +21,8 @@ from oidet.detectors.ops.feature_table import FeatureTable
 from oidet.detectors.ops.geometry import SCALED, area, decode, pick
 from oidet.detectors.ops.selection import Found
 from oidet.detectors.ops.sharing import ALONE, Draws, Sharing
-from oidet.errors import require_count, require_number
 from oidet.parts import named
+from oidet.schema.catalogue import require
 
 RULE = Rule(pos_iou=0.5, neg_iou=0.5)
 
@@ -51,11 +52,8 @@ class FasterRCNN(Network):
         roi_samples: int = 512,
     ) -> None:
         super().__init__()
-        require_number("model.anchor_scale", anchor_scale, 0.1)
-        require_count("model.hidden", hidden)
-        require_count("model.anchor_samples", anchor_samples)
-        require_count("model.proposals", proposals)
-        require_count("model.roi_samples", roi_samples)
+        require("model.", anchor_scale=anchor_scale, hidden=hidden, proposals=proposals)
+        require("model.", anchor_samples=anchor_samples, roi_samples=roi_samples)
         self.classes, self.input_size = classes, InputSize(short_side, long_side)
         self.anchor_samples, self.proposals, self.roi_samples = (
             anchor_samples,
@@ -108,6 +106,8 @@ class FasterRCNN(Network):
         losses = rpn_losses(self.rpn, table, inside, targets, self.anchor_samples, sharing, draws)
 
         proposals = propose(self.rpn, features, images.sizes, 2 * self.proposals, self.proposals)
+        # The random samples go by place, so their number must not depend on the other images.
+        proposals = F.pad(proposals, (0, 0, 0, self.proposals - proposals.shape[1]))
         own = torch.arange(targets.labels.shape[1], device=proposals.device)
         true = torch.where(targets.labels >= 0, own, IGNORED)  # true boxes are proposals too
         matched = torch.cat([true, assign(proposals, area(proposals) > 0, targets, RULE)], dim=1)

@@ -19,7 +19,7 @@ from oidet.detectors.ops.geometry import UNIT, by_anchor, encode
 from oidet.detectors.ops.rows import true_rows
 from oidet.detectors.ops.selection import Found, above_threshold, best_pairs
 from oidet.detectors.ops.sharing import ALONE, Sharing, weigh
-from oidet.errors import require_number
+from oidet.schema.catalogue import require
 
 RULE = Rule(pos_iou=0.5, neg_iou=0.4, min_pos_iou=0)
 
@@ -46,8 +46,7 @@ class RetinaNet(Network):
         head_convs: int = 4,
     ) -> None:
         super().__init__()
-        require_number("model.anchor_scale", anchor_scale, 0.1)
-        require_number("model.head_convs", head_convs, 0, 4)
+        require("model.", anchor_scale=anchor_scale, head_convs=head_convs)
         self.input_size = InputSize(short_side, long_side)
         self.backbone = Pyramid(backbone, channels, first_level, p6_p7=True)
         self.normalise = Normalise(self.backbone.body.mean, self.backbone.body.std)

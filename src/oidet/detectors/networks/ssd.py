@@ -19,8 +19,9 @@ from oidet.detectors.ops.convolution import class_logits, reroute
 from oidet.detectors.ops.geometry import SCALED, by_anchor, encode
 from oidet.detectors.ops.selection import Found, above_threshold, best_pairs
 from oidet.detectors.ops.sharing import ALONE, Sharing, weigh
-from oidet.errors import InputError, require_number
+from oidet.errors import InputError
 from oidet.parts import label, named
+from oidet.schema.catalogue import require
 
 RULE = Rule(pos_iou=0.5, neg_iou=0.5, min_pos_iou=0, assign_all_ties=False)
 NEGATIVES_PER_POSITIVE = 3
@@ -46,7 +47,7 @@ class SSD(Network):
         anchor_scale: float = 8,
     ) -> None:
         super().__init__()
-        require_number("model.anchor_scale", anchor_scale, 0.1)
+        require("model.", anchor_scale=anchor_scale)
         body, loss = (
             named(BACKBONES, "model.backbone", backbone),
             convolutional_loss(loss or "softmax"),

@@ -18,7 +18,6 @@ from oidet.detectors.io.hub import MASKED, Architecture
 from oidet.detectors.networks.base import Network
 from oidet.detectors.ops.geometry import area, intersections, overlaps
 from oidet.detectors.ops.selection import Found, top
-from oidet.errors import require_count
 from oidet.parts import remember
 
 CLASS_LAYERS = re.compile(r"(class_labels_classifier|class_embed(\.\d+)?|enc_score_head)$")
@@ -76,7 +75,6 @@ class Transformers(Network):
         kind = own.config["model_type"]
         self.classes, self.masked, self.softmax = classes, kind in MASKED, kind == "detr"
         side = own.short_side if short_side is None else short_side
-        require_count("model.short_side", side)
         if long_side is None and own.long_side:
             long_side = round(own.long_side * side / own.short_side)
         self.input_size = ProcessorSize(side, long_side, pad_to=1 if self.masked else 32)

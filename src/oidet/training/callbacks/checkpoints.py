@@ -10,7 +10,6 @@ from typing import Any
 import pytorch_lightning as pl
 
 from oidet.atomic import replacing, write_text
-from oidet.errors import require_number
 from oidet.training.loggers.history import History
 
 log = logging.getLogger(__name__)
@@ -24,7 +23,6 @@ class Checkpoints(pl.callbacks.Checkpoint):
     `record` goes into each checkpoint's `oidet` entry."""
 
     def __init__(self, folder: Path, minutes: float, history: History) -> None:
-        require_number("checkpoint_minutes", minutes, 0)
         self.last, self.previous, self.best = (folder / f"{x}.ckpt" for x in NAMES)
         self.minutes, self.history = minutes, history
         self.record: dict[str, Any] = {}

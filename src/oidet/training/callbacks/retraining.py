@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 from torch import nn
 
 from oidet.detectors.detector import Detector
-from oidet.errors import InputError, require_number
+from oidet.errors import InputError
 from oidet.parts import label
 from oidet.training.seeding import seed_for, seed_globals
 
@@ -26,7 +26,6 @@ class Retraining(pl.Callback):
     """The second stage's first step."""
 
     def __init__(self, detector: Detector, share: float) -> None:
-        require_number("retrain_classifier", share, 0, 1)
         self.share, self.layers = share, detector.network.class_layers()
         if not self.layers:
             raise InputError(

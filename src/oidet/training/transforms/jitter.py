@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from oidet.detectors.inputs import InputSize
-from oidet.errors import require_number
 from oidet.parts import Part
 from oidet.training.targets import Objects
-from oidet.training.transforms.multi_scale import require_scales, rescaled, window
+from oidet.training.transforms.multi_scale import rescaled, window
 
 
 @dataclass(frozen=True)
@@ -26,10 +25,6 @@ class ScaleJitter(Part):
     low: float = 0.5
     high: float = 2.0
     visible: float = 0.25
-
-    def __post_init__(self) -> None:
-        require_scales(self.name, self.low, self.high)
-        require_number("`visible` of jitter", self.visible, 0, 1)
 
     def __call__(
         self, picture: np.ndarray, objects: Objects, rng: np.random.Generator, size: InputSize

@@ -6,11 +6,8 @@ import cv2
 import numpy as np
 
 from oidet.detectors.inputs import MEAN, InputSize
-from oidet.errors import require_number
 from oidet.parts import Part
 from oidet.training.targets import Objects
-
-SMALLEST, LARGEST = 0.05, 4
 
 
 @dataclass(frozen=True)
@@ -23,9 +20,6 @@ class MultiScale(Part):
     low: float = 0.6
     high: float = 1.0
 
-    def __post_init__(self) -> None:
-        require_scales(self.name, self.low, self.high)
-
     def __call__(
         self, picture: np.ndarray, objects: Objects, rng: np.random.Generator, size: InputSize
     ) -> tuple[np.ndarray, Objects]:
@@ -34,11 +28,6 @@ class MultiScale(Part):
         if size.long_side is None and size.pad_to == 1:  # SSD's last layers need their whole square
             picture = window(picture, np.zeros(2, int), np.maximum(usual, picture.shape[1::-1]))
         return picture, objects
-
-
-def require_scales(name: str, low: float, high: float) -> None:
-    require_number(f"`low` of {name}", low, SMALLEST, LARGEST)
-    require_number(f"`high` of {name}", high, low, LARGEST)
 
 
 def rescaled(

@@ -1,13 +1,12 @@
 """SSD's augmentation. Pictures are (H, W, 3) RGB, and boxes are corners in pixels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
 from oidet.boxes import paired_iou
-from oidet.detectors.inputs import MEAN
+from oidet.detectors.inputs import MEAN, InputSize
 from oidet.parts import Part
 from oidet.training.targets import Objects
 from oidet.training.transforms.flip import Flip
@@ -18,19 +17,16 @@ STRIP = 50
 """Rows of the result that are made together. Their floats stay in the processor's cache."""
 
 
-@dataclass(frozen=True)
 class SSDAugmentation(Part):
-    """Distorts the colours, zooms out, crops, resizes to a square and mirrors."""
+    """Distorts the colours, zooms out, crops, resizes to the network's square and mirrors."""
 
     name = "ssd"
-    resizes = True
-
-    short_side: int = 300
+    resizes = needs_size = True
 
     def __call__(
-        self, picture: np.ndarray, objects: Objects, rng: np.random.Generator
+        self, picture: np.ndarray, objects: Objects, rng: np.random.Generator, size: InputSize
     ) -> tuple[np.ndarray, Objects]:
-        picture, boxes = ssd_view(picture, objects.boxes, objects.labels >= 0, self.short_side, rng)
+        picture, boxes = ssd_view(picture, objects.boxes, objects.labels >= 0, size.short_side, rng)
         return Flip()(picture, objects._replace(boxes=boxes), rng)
 
 

@@ -1,0 +1,63 @@
+"""The settings that an evaluation takes from its checkpoint."""
+
+from pathlib import Path
+
+from oidet.config.compose import settings_of
+from oidet.config.settings import Settings
+from oidet.data.dataset import AUTO
+from oidet.data.layouts.toy import is_toy
+from oidet.data.recognising import formats_in
+from oidet.detectors.io.checkpoint import Checkpoint, is_name
+from oidet.detectors.io.published import RELEASES
+from oidet.errors import InputError
+from oidet.parts import OPAQUE, require_trust
+from oidet.schema.keys import Config, leaves
+
+AS_PUBLISHED = ("dataset.name", "dataset.val_split", "dataset.classes", "dataset.exif")
+CHANGING_THE_SCORE = (
+    *("model.score_threshold", "model.max_detections", "model.soft_nms", "model.flip"),
+    *("model.norcal", "trainer.precision", "trainer.limit_val_batches", "dataset.hierarchy"),
+)
+
+
+def adopt_dataset(settings: Settings, checkpoint: Checkpoint) -> None:
+    """Unless told another, evaluate on the dataset that the checkpoint was trained on."""
+    name = settings["checkpoint"]
+    experiment = settings_of("train", [f"experiment={name}"]) if _is_published(name) else None
+    if not settings.is_typed("dataset") and not settings.replaced("dataset"):
+        saved = experiment["dataset"] if experiment else checkpoint.about.get("dataset", {})
+        if settings.is_typed("dataset.root"):
+            saved = _for_folder(saved, Path(settings["dataset.root"]).expanduser())
+        elif not saved:
+            raise InputError(
+                f"{name} does not say which dataset to score it on. Give one, as in "
+                "dataset.root=FOLDER."
+            )
+        require_trust(saved, checkpoint.path, settings["trust_code"])
+        if any(OPAQUE in key for key, _ in leaves(saved)):
+            raise InputError(f"{checkpoint.path} could not save its dataset. Set dataset=...")
+        taken = {k: v for k, v in saved.items() if not settings.is_typed(f"dataset.{k}")}
+        taken.pop("cache", None)  # which is this machine's to choose
+        settings["dataset"] = taken
+        settings.carried += [f"dataset.{key}" for key in taken]
+    split, own = settings["split"], settings["dataset.val_split"]
+    if split and settings.chosen("dataset.val_split") and str(split) != str(own):
+        raise InputError("split and dataset.val_split name different splits. Give one of them.")
+    settings["split"] = settings["dataset.val_split"] = split or own
+    changed = any(map(settings.changed, CHANGING_THE_SCORE))
+    if experiment and not changed and all(settings[x] == experiment[x] for x in AS_PUBLISHED):
+        settings["published"] = experiment["published"]
+
+
+def _is_published(name: str) -> bool:
+    return name in RELEASES and is_name(name)
+
+
+def _for_folder(saved: Config, root: Path) -> Config:
+    """The checkpoint's dataset may have moved there. Data in another format is recognised anew."""
+    name = saved.get("name")
+    if is_toy(root):
+        return saved if name in ("toy", "oi_v6") else {"name": "toy"}
+    if not saved or (name not in (None, AUTO) and name not in (formats_in(root) or [name])):
+        return {"name": AUTO}
+    return saved

@@ -1,0 +1,80 @@
+"""The dataset, the model and the recipe that a job means, where it names none.
+
+A recipe has files for some models and datasets, which go by our names for them. A folder, a
+`_target_` or a Python object has no such name, so it gets that of the part that it stands for.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from oidet.config.factories import kind_of, source_of
+from oidet.config.settings import Settings
+from oidet.data.dataset import AUTO, Dataset
+from oidet.data.layouts.toy import is_toy
+from oidet.data.recognising import format_of
+from oidet.parts import OURS, short_name
+
+OPEN_IMAGES = ("oi_v6", "oi_challenge2019")
+
+
+def dataset_option(settings: Settings) -> str:
+    """For a job without `dataset=`. A folder alone is recognised, even a copy of the toy set."""
+    root, name = settings.get("dataset.root"), settings.part("dataset")
+    if name or settings.replaced("dataset") or root is None or settings.command == "eval":
+        return name or "toy"
+    return "toy" if is_toy(Path(root).expanduser()) else AUTO
+
+
+def dataset_name(settings: Settings, option: str) -> str | None:
+    """The format that the data is in, or that a user's format inherits from."""
+    given, root = settings.given("dataset"), settings.get("dataset.root")
+    if isinstance(given, Dataset):
+        return _our_name(given.layout)
+    if settings.replaced("dataset"):
+        return settings.get("dataset.name") or _our_name(source_of(settings, "dataset"))
+    name = settings.part("dataset") or option
+    return format_of(Path(root).expanduser()) if name == AUTO and root else name
+
+
+def model_name(settings: Settings) -> str | None:
+    """Our network that the job's is, or inherits from."""
+    if name := settings.get("model.name"):
+        return name
+    if settings.replaced("model"):
+        return _our_name(source_of(settings, "model"))
+    return "transformers" if str(settings.get("init_from")).startswith("hf:") else "faster_rcnn"
+
+
+def default_recipe(settings: Settings, dataset: str | None, model: str | None) -> tuple[str, str]:
+    """The recipe, and why. `finetune` is made for a frozen vision transformer, so on a user's data
+    a job that brings another backbone gets `quick`."""
+    if dataset in OPEN_IMAGES:
+        return "published", "the default on Open Images"
+    if dataset == "toy":
+        return "quick", "the default on the toy set"
+    if model in (None, "transformers") or _has_another_backbone(settings):
+        return "quick", "the default with a backbone or network of your choice"
+    return "finetune", "the default on your own data"
+
+
+def _has_another_backbone(settings: Settings) -> bool:
+    backbone = settings.part("model.backbone")
+    if backbone and backbone.startswith("hf:"):  # which fits, unless it is meant to train
+        rates = any(settings[key] != 1 for key in ("backbone_lr_scale", "layer_decay"))
+        return rates and settings.get("model.frozen") is None
+    if backbone or settings.replaced("model.backbone") or settings.get("model.backbone_weights"):
+        return True
+    start = settings.get("init_from")
+    return bool(start) and Path(start).expanduser().exists() and _backbone_of(start) != "hf"
+
+
+def _backbone_of(checkpoint: str) -> str | None:
+    from oidet.detectors.io.checkpoint import Checkpoint  # torch, as only this needs
+
+    backbone = Checkpoint.open(checkpoint).about["network"].get("backbone")
+    return backbone.get(OURS) if isinstance(backbone, dict) else str(backbone).partition(":")[0]
+
+
+def _our_name(part: Any) -> str | None:
+    kinds = getattr(kind_of(part), "__mro__", ())
+    return next(filter(None, map(short_name, kinds)), None)

@@ -1,0 +1,79 @@
+"""From the settings under `model` and `loss` to a detector."""
+
+from oidet.classes import Classes
+from oidet.config.factories import Maker, source_of, takes
+from oidet.config.settings import Settings
+from oidet.config.usage import model_takes
+from oidet.detectors.backbones.base import BACKBONES, OWN_WEIGHTS, Backbone
+from oidet.detectors.detector import TEST_TIME, Detector
+from oidet.detectors.heads.base import HEADS, Head
+from oidet.detectors.inputs import InputSize
+from oidet.detectors.io.checkpoint import Checkpoint
+from oidet.detectors.losses.base import LOSSES, ClassLoss
+from oidet.detectors.networks.base import NETWORKS, Network
+from oidet.errors import InputError
+
+
+class ModelFactory:
+    """Finds the model's parts at once, and builds it once the classes are known."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.options = {key: settings[f"model.{key}"] for key in TEST_TIME}
+        self.backbone = self.loss = self.head = None
+        self.backbone_weights, fixes = "none", ()
+        if model_takes(settings, "backbone"):
+            self.backbone = _backbone(settings)
+            fixes = getattr(self.backbone.kind, "fixes", ())
+            if hasattr(self.backbone.kind, "load_pretrained"):
+                self.backbone_weights = _backbone_weights(settings, self.backbone)
+        if model_takes(settings, "loss") and settings.part("loss") != "standard":
+            self.loss = Maker.of(settings, "loss", ClassLoss, LOSSES, {"classes": 0, "counts": ()})
+        has_head = settings.replaced("model.head") or settings.get("model.head")
+        if has_head and model_takes(settings, "head"):
+            self.head = Maker.of(settings, "model.head", Head, HEADS)
+        later = dict.fromkeys(["classes", "backbone", "loss", *(["head"] if self.head else [])])
+        self.network = Maker.of(settings, "model", Network, NETWORKS, later, skip=fixes)
+        self.weights = self.architecture_from = None
+        if settings.part("model") == "transformers":
+            self.weights = settings.get("model.weights")
+            self.architecture_from = None if self.weights else settings["init_from"]
+
+    def __call__(self, classes: Classes, counts: list[int]) -> Detector:
+        backbone = self.backbone and self.backbone()
+        return Detector(self._network(classes, counts, backbone), classes, **self.options)
+
+    def input_size(self) -> InputSize:
+        """Only a network knows it. It depends neither on the classes nor on a library's backbone,
+        which would have to be downloaded."""
+        backbone = self.backbone and ("tiny" if self._is_light() else self.backbone())
+        return self._network(Classes.named("ab"), [1, 1], backbone).input_size
+
+    def _is_light(self) -> bool:
+        ours = self.network.kind.__module__.startswith("oidet.")
+        return ours and self.backbone is not None and hasattr(self.backbone.kind, "pretrained")
+
+    def _network(self, classes: Classes, counts: list[int], backbone: object) -> Network:
+        loss = self.loss and self.loss(classes=len(classes), counts=counts)
+        more = {"head": self.head()} if self.head else {}
+        if self.architecture_from:
+            start = Checkpoint.open(str(self.architecture_from))
+            if "architecture" not in start.about["network"]:
+                raise InputError(f"{start.path} needs model={start.model_name}.")
+            more["architecture"] = start.about["network"]["architecture"]
+        return self.network(classes=len(classes), backbone=backbone, loss=loss, **more)
+
+
+def _backbone(settings: Settings) -> Maker:
+    freezes = "frozen" in takes(source_of(settings, "model.backbone", BACKBONES))
+    offered = {"frozen": settings["model.frozen"]} if freezes else {}
+    return Maker.of(settings, "model.backbone", Backbone, BACKBONES, offered)
+
+
+def _backbone_weights(settings: Settings, backbone: Maker) -> str:
+    """A recipe's weights are for the recipe's backbone. One from a library brings its own."""
+    key = "model.backbone_weights"
+    is_recipes = not (settings.changed(key) or settings.is_typed(key))
+    other = settings.changed("model.backbone") or settings.replaced("model.backbone")
+    if hasattr(backbone.kind, "pretrained") and is_recipes and other:
+        settings[key] = OWN_WEIGHTS
+    return settings[key]
