@@ -14,6 +14,7 @@ from dataclasses import asdict, fields, is_dataclass, replace
 from functools import cache, partial
 from importlib import import_module
 from inspect import (
+    Signature,
     getattr_static,
     getclosurevars,
     isfunction,
@@ -42,6 +43,11 @@ class _PartType(ABCMeta):
         part = super().__call__(*args, **kwargs)
         vars(part)["_as_built"] = _attributes(part)
         return part
+
+    @property
+    def __signature__(cls) -> Signature:
+        """The constructor's, which `__call__` would hide from `help` and from editors."""
+        return signature(partial(cls.__init__, None))  # type: ignore[misc]
 
 
 class Part(metaclass=_PartType):
