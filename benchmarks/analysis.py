@@ -9,11 +9,11 @@ import numpy as np
 from measuring import OIDET, in_turns, measure, ratios, save, with_range
 from score import oidet_score
 
-from oidet.data.truth import open_truth
-from oidet.evaluator import read_inputs
-from oidet.reports.console import print_table
+from oidet.console import print_table
+from oidet.predictions.score import read_inputs
+from oidet.predictions.truth import open_truth
 from oidet.reports.findings import Findings
-from oidet.runs import RunDirectory
+from oidet.run_directory import RunDirectory
 from oidet.scoring.frequency import Frequencies
 from oidet.scoring.matching import match
 from oidet.scoring.protocols import choose_protocol

@@ -20,8 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from oidet.classes import Classes
 from oidet.config.assembly import Assembly
 from oidet.config.compose import settings_of
+from oidet.console import print_table
 from oidet.detectors.inputs import Images, Targets
-from oidet.reports.console import print_table
 from oidet.training.passes import merged
 
 MODELS = ("faster_rcnn", "retinanet", "ssd")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from measuring import OIDET, in_turns, measure, save, with_range
 
-from oidet.reports.console import print_table
+from oidet.console import print_table
 
 
 def second_model(folder: Path) -> None:

@@ -17,13 +17,13 @@ import torch
 from measuring import ratios, save, with_range
 from torch import Tensor
 
-from oidet.detectors.heads.base import Regions, Wanted
+from oidet.console import print_table
+from oidet.detectors.heads.base import HeadTargets, Regions
 from oidet.detectors.inputs import Images, Targets
 from oidet.detectors.losses.base import Assigned
 from oidet.detectors.networks.faster_rcnn import FasterRCNN
 from oidet.detectors.ops.deformable_pool import deformable_pool
 from oidet.detectors.ops.feature_table import FeatureTable
-from oidet.reports.console import print_table
 
 PHOTOS, REGIONS, CLASSES, HEIGHT, WIDTH = 2, 512, 500, 800, 1024
 STRIDES = [4, 8, 16, 32]
@@ -65,7 +65,7 @@ def work(scope: str, head: str, device: str) -> Callable[[], object]:
     assigned = Assigned(
         (rows % 4 == 0) * (1 + rows % CLASSES), rows >= 0, rows // REGIONS, rows, None
     )
-    wanted = Wanted(network.loss, None, assigned, regions.boxes.flatten(0, 1) + 3)
+    wanted = HeadTargets(network.loss, None, assigned, regions.boxes.flatten(0, 1) + 3)
     return lambda: sum(network.roi_heads.losses(regions, wanted).values()).backward()
 
 

@@ -8,7 +8,7 @@ from argparse import ArgumentParser
 
 import numpy as np
 
-from oidet.reports.console import print_table
+from oidet.console import print_table
 from oidet.scoring.bootstrap import Evidence, resample_counts, weighted_aps
 from oidet.scoring.intervals import Scores, change
 from oidet.scoring.matching import Matches

@@ -12,8 +12,8 @@ from photo_workload import annotate, draw_photos
 
 from oidet.config.assembly import Assembly
 from oidet.config.compose import settings_of
+from oidet.console import print_table
 from oidet.data.photo_source import PhotoSource
-from oidet.reports.console import print_table
 from oidet.training.batches import Pipeline, TrainingBatches
 from oidet.training.loaders import Loader
 

@@ -14,9 +14,9 @@ from measuring import ratios, save, with_range
 
 from oidet.annotations import Annotations, as_bytes
 from oidet.classes import Classes
+from oidet.console import print_table
 from oidet.data.photo_digest import photo_digest
 from oidet.data.photo_source import PhotoSource
-from oidet.reports.console import print_table
 
 
 def seconds(work: Callable[[], object]) -> float:

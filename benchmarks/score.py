@@ -7,7 +7,7 @@ from pathlib import Path
 
 from measuring import OIDET, PYARROW_READS, in_turns, measure, ratios, save, with_range
 
-from oidet.reports.console import print_table
+from oidet.console import print_table
 
 HERE = Path(__file__).parent
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from measuring import OIDET, in_turns, measure, ratios, save, with_range
 
-from oidet.reports.console import print_table
+from oidet.console import print_table
 
 HOTCOCO = """
 import json, sys

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 from measuring import OIDET, PYARROW_READS, measure, save, with_range
 
+from oidet.console import print_table
 from oidet.data.dataset import Dataset
 from oidet.data.layouts.open_images import google_files
 from oidet.data.store import Stored
-from oidet.reports.console import print_table
 from oidet.sampling.class_aware import ClassAware
 from oidet.sampling.order import Batching, epoch_order
 

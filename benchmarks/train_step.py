@@ -19,9 +19,9 @@ import numpy as np
 from measuring import OIDET, measure, ratios, save, with_range
 from photo_workload import annotate, draw_photos, write_coco
 
+from oidet.console import print_table
 from oidet.data.photo_source import PhotoSource
 from oidet.heap import keeping_all_freed_memory
-from oidet.reports.console import print_table
 from oidet.threads import CORES
 
 MODELS = ("retinanet", "faster_rcnn", "ssd")

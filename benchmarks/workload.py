@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from oidet.classes import Classes
-from oidet.formats.class_files import write_classes, write_hierarchy
+from oidet.data.class_files import write_classes, write_hierarchy
 
 CLASSES, VERIFIED, BLOCK = 601, 12, 50_000
 

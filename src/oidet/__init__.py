@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from oidet.annotations import Annotations
+    from oidet.api import build, mistakes, train
     from oidet.boxes import ioa, iou, to_centres, to_corners
-    from oidet.cli.api import build, train
-    from oidet.cli.mistakes import mistakes
     from oidet.data.dataset import Dataset
     from oidet.data.layouts.base import Layout
     from oidet.detectors.backbones.base import Backbone
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
     from oidet.detectors.detector import Detector
     from oidet.detectors.heads.base import Head, Predictor
     from oidet.detectors.inputs import InputSize, Normalise
-    from oidet.detectors.io.checkpoint import load
     from oidet.detectors.losses.base import Assigned, ClassLoss
     from oidet.detectors.losses.softmax import Softmax
     from oidet.detectors.networks.base import Network
@@ -28,19 +26,19 @@ if TYPE_CHECKING:
     from oidet.detectors.networks.ssd import SSD
     from oidet.detectors.ops.selection import Found
     from oidet.errors import InputError
-    from oidet.evaluator import read_truth, score
+    from oidet.predictions.score import read_truth, score
     from oidet.reports.mistakes import Mistakes
     from oidet.sampling.base import Sampler
     from oidet.scoring.result import ClassResult, Result
     from oidet.training.data import DetectionData
     from oidet.training.metric import OpenImagesMAP
     from oidet.training.module import DetectionModule
+    from oidet.weights.checkpoint import load
 
 _HOMES = {
     "annotations": ("Annotations",),
     "boxes": ("ioa", "iou", "to_centres", "to_corners"),
-    "cli.api": ("build", "train"),
-    "cli.mistakes": ("mistakes",),
+    "api": ("build", "mistakes", "train"),
     "data.dataset": ("Dataset",),
     "data.layouts.base": ("Layout",),
     "detectors.backbones.base": ("Backbone",),
@@ -48,7 +46,7 @@ _HOMES = {
     "detectors.detector": ("Detector",),
     "detectors.heads.base": ("Head", "Predictor"),
     "detectors.inputs": ("InputSize", "Normalise"),
-    "detectors.io.checkpoint": ("load",),
+    "weights.checkpoint": ("load",),
     "detectors.losses.base": ("Assigned", "ClassLoss"),
     "detectors.losses.softmax": ("Softmax",),
     "detectors.networks.base": ("Network",),
@@ -57,7 +55,7 @@ _HOMES = {
     "detectors.networks.ssd": ("SSD",),
     "detectors.ops.selection": ("Found",),
     "errors": ("InputError",),
-    "evaluator": ("read_truth", "score"),
+    "predictions.score": ("read_truth", "score"),
     "reports.mistakes": ("Mistakes",),
     "sampling.base": ("Sampler",),
     "scoring.result": ("ClassResult", "Result"),

@@ -1,1 +1,1 @@
-"""The only code that sees Hydra or command-line arguments."""
+"""The commands, each in a file of its name. They read arguments, and hand the work on."""

@@ -3,10 +3,10 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from oidet.cli.outputs import require_writable
 from oidet.errors import InputError
-from oidet.fusing import fuse_files
-from oidet.scoring.fusion import CONF_TYPES, Fusion
+from oidet.files import require_writable
+from oidet.predictions.fuse import fuse_files
+from oidet.scoring.weighted_boxes import CONF_TYPES, Fusion
 
 
 def fuse_command(arguments: list[str]) -> None:

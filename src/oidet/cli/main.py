@@ -6,32 +6,27 @@ import os
 import sys
 from importlib import import_module
 
+from oidet.config import JOB_CONFIG
+from oidet.console import show_messages
 from oidet.errors import InputError
-from oidet.reports.console import show_messages
-
-JOB_CONFIG = "OIDET_JOB_CONFIG"
-"""Lightning starts its other ranks by repeating the command line, which under `-m` is the whole
-sweep. They find the one job's settings in this variable, and run that."""
-LEADER = "OIDET_LEADER"
-"""The process id of the rank 0 that has set it."""
 
 COMMANDS = {
-    "train": ("jobs", "train a detector and score it"),
-    "retrain": ("retraining", "train a finished run's classifier anew on balanced data"),
-    "plan": ("planning", "rehearse a run, and say what it will take"),
-    "reproduce": ("reproducing", "queue the two published runs and their comparison on SLURM"),
-    "eval": ("jobs", "score a checkpoint on a dataset"),
-    "score": ("score", "score a file of predictions"),
-    "fuse": ("fuse", "merge several models' predictions"),
-    "predict": ("predict", "detect objects in photos"),
-    "import": ("models", "convert an MMDetection checkpoint"),
-    "export": ("models", "write a model as ONNX, or as a light checkpoint for sharing"),
-    "download": ("datasets", "fetch Open Images, or a subset"),
-    "check": ("datasets", "show a dataset, and say what is wrong with it"),
-    "pack": ("datasets", "put photos into tar shards"),
-    "compare": ("results", "set runs, or the arms of a sweep, against a baseline"),
-    "settings": ("help", "list every setting, and what it does"),
-    "workspace": ("results", "build the W&B workspace that compares samplers"),
+    "train": "train a detector and score it",
+    "retrain": "train a finished run's classifier anew on balanced data",
+    "plan": "rehearse a run, and say what it will take",
+    "reproduce": "queue the two published runs and their comparison on SLURM",
+    "eval": "score a checkpoint on a dataset",
+    "score": "score a file of predictions",
+    "fuse": "merge several models' predictions",
+    "predict": "detect objects in photos",
+    "import": "convert an MMDetection checkpoint",
+    "export": "write a model as ONNX, or as a light checkpoint for sharing",
+    "download": "fetch Open Images, or a subset",
+    "check": "show a dataset, and say what is wrong with it",
+    "pack": "put photos into tar shards",
+    "compare": "set runs, or the arms of a sweep, against a baseline",
+    "settings": "list every setting, and what it does",
+    "workspace": "build the W&B workspace that compares samplers",
 }
 ELSEWHERE = {
     **dict.fromkeys(("val", "validate", "test", "evaluate"), "eval checkpoint=RUN"),
@@ -54,13 +49,13 @@ def main(arguments: list[str] | None = None) -> None:
         atexit.register(gc.freeze)  # or Python spends a twentieth of the run collecting at exit
     try:
         if JOB_CONFIG in os.environ:
-            import_module("oidet.cli.launching").join()
+            import_module("oidet.config.jobs").join()
         elif name in WITH_SETTINGS and {"-h", "--help"} & set(rest):
-            print(import_module("oidet.cli.help").usage(name))
+            print(import_module("oidet.cli.settings").usage(name))
         elif name in COMMANDS:
-            getattr(import_module(f"oidet.cli.{COMMANDS[name][0]}"), f"{name}_command")(rest)
+            getattr(import_module(f"oidet.cli.{name}"), f"{name}_command")(rest)
         elif name in ("-h", "--help"):
-            lines = [f"  {command:<10} {job}" for command, (_, job) in COMMANDS.items()]
+            lines = [f"  {command:<10} {job}" for command, job in COMMANDS.items()]
             print("usage: oidet COMMAND [--help]\n", *lines, "", FIRST_STEPS, sep="\n")
         elif name == "--version":
             print("oidet", import_module("importlib.metadata").version("oidet"))

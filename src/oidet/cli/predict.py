@@ -9,19 +9,18 @@ import numpy as np
 
 from oidet.annotations import Annotations, Detections
 from oidet.classes import Classes
-from oidet.cli.models import WEIGHTS_HELP, add_trust
-from oidet.cli.outputs import require_writable
-from oidet.data.layouts.coco import labelled_like_lvis
-from oidet.data.opening import is_dataset, open_split
+from oidet.cli.options import WEIGHTS_HELP, add_trust
+from oidet.data.image_names import ImageNames
+from oidet.data.layouts.coco import labelled_like_lvis, read_coco
 from oidet.detectors.predicting import Predictions, predict
 from oidet.detectors.sources import Photo, gather, refuse_drawing_over
 from oidet.errors import InputError, some
-from oidet.formats import predictions
-from oidet.formats.coco import read_coco
-from oidet.formats.coco_results import write_results
-from oidet.formats.drawing import THRESHOLD, draw_detections, save_drawing
-from oidet.formats.image_names import ImageNames
-from oidet.formats.photos import reason
+from oidet.files import require_writable
+from oidet.photos.decoding import reason
+from oidet.photos.drawing import THRESHOLD, draw_detections, save_drawing
+from oidet.predictions import forms
+from oidet.predictions.coco_results import write_results
+from oidet.predictions.truth import is_dataset, open_split
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ def predict_command(arguments: list[str]) -> None:
         chosen, listed = _listed_in(args.ids, args.split, photos)
         photos, skipped = chosen, skipped + len(photos) - len(chosen)
 
-    from oidet.detectors.io.checkpoint import load
+    from oidet.weights.checkpoint import load
 
     changes = {key: getattr(args, key) for key in ("score_threshold", "soft_nms", "flip", "norcal")}
     detector = load(args.checkpoint, args.device, trust_code=args.trust_code, **changes)
@@ -144,10 +143,10 @@ def _listed_in(path: Path, split: str | None, photos: list[Photo]) -> tuple[list
 
 def _write(args: Namespace, found: Predictions, listed: Listed | None, *, expand: bool) -> None:
     if args.format == "csv":
-        return predictions.write_table(args.out, found.table(paths=args.paths, pixels=args.pixels))
+        return forms.write_table(args.out, found.table(paths=args.paths, pixels=args.pixels))
     if args.format == "kaggle":
         detections, ids = found.detections, found.ids
-        return predictions.write_kaggle(args.out, detections, ids, found.classes, expand=expand)
+        return forms.write_kaggle(args.out, detections, ids, found.classes, expand=expand)
     sizes, classes = found.sizes, found.classes
     images: list[dict[str, object]]
     if listed:

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from oidet.cli.outputs import require_writable
-from oidet.data.truth import Truth, open_truth
 from oidet.errors import InputError
-from oidet.evaluator import Inputs, read_inputs
-from oidet.formats.json_file import write_json
+from oidet.files import require_writable
+from oidet.predictions.score import Inputs, read_inputs
+from oidet.predictions.truth import Truth, open_truth
 from oidet.reports.summary import print_summary, write_class_csv
+from oidet.run_directory import RunDirectory
 from oidet.scoring.evaluation import evaluate
 from oidet.scoring.protocols import OPEN_IMAGES, PROTOCOLS, choose_protocol
 from oidet.scoring.result import Result
+from oidet.tables.text_files import write_json
 
 
 def score_command(arguments: list[str]) -> None:
@@ -69,17 +70,30 @@ def _parse(arguments: list[str]) -> Namespace:
     add("--photos", type=Path, metavar="DIR", help="the photos, for their sizes and the report")
     args = parser.parse_args(arguments)
     if args.run:
-        from oidet.cli.score_run import take_defaults
-
-        take_defaults(args)
+        _take_the_runs(args)
     elif lacking := [f"--{name}" for name in ("boxes", "predictions") if not getattr(args, name)]:
         parser.error(f"the following arguments are required: {', '.join(lacking)} (or --run)")
     return args
 
 
+def _take_the_runs(args: Namespace) -> None:
+    for name in ("labels", "hierarchy", "classes", "split", "exact_names"):
+        if getattr(args, name):
+            raise InputError(f"Leave out --{name.replace('_', '-')}: the run has its own setting.")
+    metrics = RunDirectory(args.run).metrics()
+    if "mAP" not in metrics:
+        raise InputError(f"{args.run} was not scored, so it has no true boxes. Give --boxes alone.")
+    args.protocol = args.protocol or metrics["protocol"]
+    if not args.predictions:
+        args.predictions = args.run / "predictions.csv"
+        if args.expand_predictions is None and args.protocol in OPEN_IMAGES:
+            own = metrics["protocol"] in OPEN_IMAGES
+            args.expand_predictions = metrics["expand_predictions"] if own else True
+
+
 def _truth(args: Namespace) -> Truth:
     if args.run:
-        from oidet.cli.score_run import truth_of_run
+        from oidet.config.dataset import truth_of_run
 
         truth = truth_of_run(args.run, args.boxes, args.trust_code)
     else:
@@ -97,7 +111,6 @@ def _truth(args: Namespace) -> Truth:
 def _report(args: Namespace, inputs: Inputs, result: Result) -> None:
     from oidet.reports.findings import Findings
     from oidet.reports.page import write_report
-    from oidet.runs import RunDirectory
     from oidet.scoring.frequency import Frequencies
 
     truth, photos, results = inputs.truth, inputs.source.photos, {result.protocol: result}

@@ -14,18 +14,17 @@ from oidet.config.settings import Settings
 from oidet.config.usage import augmentations, holds
 from oidet.detectors.backbones.feature_cache import FeatureCache
 from oidet.detectors.backbones.library import LibraryBackbone
-from oidet.detectors.io.checkpoint import Checkpoint, start_from
 from oidet.errors import InputError
 from oidet.parts import PARTIAL, TARGET, locate, own_parts
 from oidet.sampling.base import SAMPLERS, Sampler
 from oidet.schema.keys import Config, lookup
 from oidet.schema.setting import Need
-from oidet.training.backbone_rates import BackboneRates
 from oidet.training.data import DetectionData
 from oidet.training.module import DetectionModule
-from oidet.training.schedule import Schedule, WarmUpAndDecay, recipe_optimizer
+from oidet.training.optimization import BackboneRates, Schedule, WarmUpAndDecay, recipe_optimizer
 from oidet.training.seeding import seed_globals
 from oidet.training.transforms.base import TRANSFORMS
+from oidet.weights.checkpoint import Checkpoint, start_from
 
 log = logging.getLogger(__name__)
 

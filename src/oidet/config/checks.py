@@ -4,7 +4,6 @@ import json
 from collections.abc import Collection, Iterator
 
 from oidet.config.files import our_options
-from oidet.config.hints import no_such_setting
 from oidet.config.settings import Settings
 from oidet.config.usage import (
     PARTS,
@@ -19,6 +18,7 @@ from oidet.errors import InputError
 from oidet.parts import TARGET, targets_in
 from oidet.sampling.order import Batching
 from oidet.schema.catalogue import GROUPS, SETTINGS, entries, find
+from oidet.schema.hints import no_such_setting
 from oidet.schema.keys import Config, lineage, lookup, within
 from oidet.schema.setting import TRAINING, Need, Option, Unset
 

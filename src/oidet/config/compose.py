@@ -18,8 +18,8 @@ from oidet.config.request import Request, parse
 from oidet.config.saved import SavedRun, departures
 from oidet.config.settings import Settings
 from oidet.errors import InputError
-from oidet.jobs.identity import role_of
 from oidet.parts import TARGET, describe
+from oidet.runs.identity import role_of
 from oidet.schema.catalogue import GROUPS, SETTINGS
 from oidet.schema.keys import Config, leaves, lookup, merged, nested, within, without
 from oidet.schema.setting import TRAINING, Option, Role, Unset

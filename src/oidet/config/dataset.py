@@ -1,13 +1,24 @@
-"""The `dataset` settings as a Dataset. `check` and `pack` need this without torch."""
+"""The `dataset` settings as a Dataset, a job's or a finished run's. This needs no torch."""
 
+import logging
 from dataclasses import fields
+from pathlib import Path
 
+import numpy as np
+
+from oidet.annotations import Annotations
 from oidet.config.factories import Maker
 from oidet.config.settings import Settings
 from oidet.data.dataset import Dataset
 from oidet.data.holdout import HELD_OUT
 from oidet.data.layouts.base import Layout
+from oidet.data.recognising import LAYOUTS
 from oidet.errors import InputError
+from oidet.parts import OPAQUE, import_path, own_parts, rebuild, require_trust
+from oidet.predictions.truth import Truth
+from oidet.run_directory import RunDirectory
+
+log = logging.getLogger(__name__)
 
 
 def dataset_of(settings: Settings) -> Dataset:
@@ -39,3 +50,34 @@ def _refuse_unused(settings: Settings, dataset: Dataset) -> None:
     for key in (f"dataset.{name}" for name in idle):
         if settings.chosen(key) and settings.changed(key):
             raise InputError(f"{key}={settings[key]} has no effect. {why}")
+
+
+def truth_of_run(path: Path, root: Path | None, trust_code: bool) -> Truth:
+    """`root` takes the place of the run's `dataset.root`, for data that has moved."""
+    run = RunDirectory(path)
+    dataset, scored = _dataset(run, root, trust_code), run.metrics()["validation"]
+    split: Annotations = dataset.validation()
+    if split.fingerprint != scored["digest"]:
+        log.warning("The annotations have changed since the run, so its figure may differ.")
+    elif scored["images"] < len(split):  # limit_val_batches keeps the first images
+        split = split.of_images(np.arange(scored["images"]))
+    return Truth(split, dataset.exhaustive, photos=lambda: dataset.photos(training=False))
+
+
+def _dataset(run: RunDirectory, root: Path | None, trust_code: bool) -> Dataset:
+    config = run.settings()
+    values, given = config.get("dataset", {}), config.get("objects", {}).get("dataset", {})
+    if whole := given.get(OPAQUE) == import_path(Dataset):  # it was made in Python
+        values, given = {key: value for key, value in given.items() if key != OPAQUE}, {}
+    require_trust([values, given], run.path, trust_code)
+    values |= {"root": str(root)} if root else {}
+    if not Path(str(values["root"])).expanduser().exists():
+        raise InputError(
+            f"The run's dataset.root={values['root']} does not exist from here. Give the dataset's "
+            "folder as --boxes too."
+        )
+    if whole:
+        return Dataset(**rebuild(values, own_parts(LAYOUTS)))
+    objects = {"dataset": rebuild(given, own_parts(LAYOUTS))} if given else {}
+    saved = {"dataset": values}
+    return dataset_of(Settings("eval", saved, carried=["dataset"], objects=objects))

@@ -7,11 +7,11 @@ from oidet.config.settings import Settings
 from oidet.data.dataset import AUTO
 from oidet.data.layouts.toy import is_toy
 from oidet.data.recognising import formats_in
-from oidet.detectors.io.checkpoint import Checkpoint, is_name
-from oidet.detectors.io.published import RELEASES
 from oidet.errors import InputError
 from oidet.parts import OPAQUE, require_trust
 from oidet.schema.keys import Config, leaves
+from oidet.weights.checkpoint import Checkpoint, is_name
+from oidet.weights.published import RELEASES
 
 AS_PUBLISHED = ("dataset.name", "dataset.val_split", "dataset.classes", "dataset.exif")
 CHANGING_THE_SCORE = (

@@ -69,7 +69,7 @@ def _has_another_backbone(settings: Settings) -> bool:
 
 
 def _backbone_of(checkpoint: str) -> str | None:
-    from oidet.detectors.io.checkpoint import Checkpoint  # torch, as only this needs
+    from oidet.weights.checkpoint import Checkpoint  # torch, as only this needs
 
     backbone = Checkpoint.open(checkpoint).about["network"].get("backbone")
     return backbone.get(OURS) if isinstance(backbone, dict) else str(backbone).partition(":")[0]

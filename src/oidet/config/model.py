@@ -8,10 +8,10 @@ from oidet.detectors.backbones.base import BACKBONES, OWN_WEIGHTS, Backbone
 from oidet.detectors.detector import TEST_TIME, Detector
 from oidet.detectors.heads.base import HEADS, Head
 from oidet.detectors.inputs import InputSize
-from oidet.detectors.io.checkpoint import Checkpoint
 from oidet.detectors.losses.base import LOSSES, ClassLoss
 from oidet.detectors.networks.base import NETWORKS, Network
 from oidet.errors import InputError
+from oidet.weights.checkpoint import Checkpoint
 
 
 class ModelFactory:

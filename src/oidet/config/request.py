@@ -14,9 +14,9 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from oidet.config.files import ConfigFiles, our_options, quoted
-from oidet.config.hints import no_such_setting, not_a_flag
 from oidet.errors import InputError
 from oidet.schema.catalogue import GROUPS, entries, find
+from oidet.schema.hints import no_such_setting, not_a_flag
 from oidet.schema.keys import within
 from oidet.schema.setting import TRAINING, Setting
 

@@ -20,6 +20,7 @@ from oidet.config.request import Request, read_command_line
 from oidet.config.settings import Settings
 from oidet.config.sweeps import Sweep
 from oidet.errors import InputError
+from oidet.runs.pooling import JOBS, print_sweep
 from oidet.schema.catalogue import SETTINGS
 from oidet.schema.keys import merged, nested
 from oidet.schema.setting import Option
@@ -49,6 +50,38 @@ class _Task:
             if self.sweep:  # the other jobs go on, and Hydra says which one failed
                 raise
             sys.exit(f"Error: {error}")
+
+
+def run_jobs(command: str, arguments: list[str]) -> None:
+    """`oidet train` or `oidet eval`: one job, or a sweep that ends with its table."""
+    request, flags = read_command_line(command, arguments)
+    if flags.cfg:
+        return show(request, flags)
+    if not flags.multirun:
+        return run_with_hydra(request, _job)
+    sweep = Sweep.planned(request)
+    leader = not any(int(os.environ.get(key, 0)) for key in ("RANK", "SLURM_PROCID"))
+    if leader:
+        (sweep.folder / JOBS).unlink(missing_ok=True)
+    try:
+        run_with_hydra(request, _job, sweep)
+    except RuntimeError as error:
+        if not type(error).__module__.startswith("submitit"):
+            raise
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(
+            f"{cause} See the logs in {sweep.folder}/.submitit. The same command resumes."
+        ) from None
+    finally:
+        if leader:
+            print_sweep(sweep.folder)
+
+
+def _job(settings: Settings) -> float | None:
+    """Returns the mAP, for a sweeper to maximise."""
+    from oidet.config.jobs import run  # torch, so only once the settings are checked
+
+    return run(settings).get("mAP")
 
 
 def run_one(command: str, arguments: list[str], work: Callable[[Settings], Any]) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from oidet.config.files import ConfigFiles
 from oidet.errors import InputError
-from oidet.jobs.identity import role_of
 from oidet.parts import require_trust
-from oidet.runs import RunDirectory, read_settings
+from oidet.run_directory import RunDirectory, read_settings
+from oidet.runs.identity import role_of
 from oidet.schema.catalogue import SETTINGS, entries
 from oidet.schema.keys import Config, leaves, lookup, merged, nested, without
 from oidet.schema.setting import Role

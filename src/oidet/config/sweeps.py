@@ -16,7 +16,7 @@ from oidet.config.request import Request, parse
 from oidet.config.settings import Settings
 from oidet.config.usage import used
 from oidet.errors import InputError
-from oidet.jobs.identity import digest, sweep_folder
+from oidet.runs.identity import digest, sweep_folder
 
 DIRECTIONS = {
     "direction": "maximize",

@@ -1,1 +1,1 @@
-"""Datasets on disk: finding, fetching, indexing and checking them. No torch."""
+"""Datasets on disk: finding, reading, indexing and checking them. No torch."""

@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 
 from oidet.annotations import Annotations, as_bytes
-from oidet.atomic import write_text
 from oidet.classes import Classes
-from oidet.data import holdout, settling
+from oidet.data import cleaning, holdout
 from oidet.data.holdout import HELD_OUT
 from oidet.data.layouts.base import Layout
 from oidet.data.photo_digest import photo_digest
 from oidet.data.photo_source import PhotoSource
 from oidet.data.problems import spelling_problems
-from oidet.data.recognising import LAYOUTS, Found, choose_splits, recognise
+from oidet.data.recognising import LAYOUTS, Recognised, choose_splits, recognise
 from oidet.data.store import Stored, default_cache, open_store
 from oidet.errors import InputError, require_choice, some
-from oidet.formats.shards import Shards
+from oidet.files import write_text
 from oidet.parts import code_digest, describe, label, own_parts, short_name
+from oidet.photos.shards import Shards
 from oidet.problem import summaries
 from oidet.schema.catalogue import require
 
@@ -182,8 +182,8 @@ class Dataset:
         images = self.training_images(split) if training else np.arange(len(split))
         return photo_digest(self.photos(training=training), split, images, self.cache_folder)
 
-    def _find(self) -> Found:
-        def read(form: Found, train: str, val: str) -> list[Annotations]:
+    def _find(self) -> Recognised:
+        def read(form: Recognised, train: str, val: str) -> list[Annotations]:
             one = replace(
                 self, format=form.layout, root=str(form.root), train_split=train, val_split=val
             )
@@ -193,7 +193,7 @@ class Dataset:
         if self.format == AUTO:
             return recognise(root, read)
         layout = own_parts(LAYOUTS)[self.format]() if isinstance(self.format, str) else self.format
-        return Found(layout, root, layout.splits(root) if layout.finds_splits else [])
+        return Recognised(layout, root, layout.splits(root) if layout.finds_splits else [])
 
     def _open(self, split: str, labels: bool, *, training: bool) -> Stored:
         layout, files = self._layout(labels), self.files(split, labels=labels)
@@ -205,8 +205,8 @@ class Dataset:
         def parse() -> Annotations:
             parsed = layout.read(self.folder, self._source(split))
             if layout.names_photos:
-                parsed = settling.with_photos_found(parsed, source, there)
-            parsed = self._settled(settling.with_sizes_measured(parsed, source), training)
+                parsed = cleaning.with_photos_found(parsed, source, there)
+            parsed = self._settled(cleaning.with_sizes_measured(parsed, source), training)
             if self.classes:
                 parsed = parsed.restricted(self._chosen(parsed.classes, split))
             precision = np.float32 if training else np.float64
@@ -222,7 +222,7 @@ class Dataset:
 
     def _settled(self, split: Annotations, training: bool) -> Annotations:
         if not self.exact_names:
-            split = settling.with_spellings_merged(split)
+            split = cleaning.with_spellings_merged(split)
         if self.val_split == HELD_OUT:
             if self.val_list:
                 held = holdout.listed(split, Path(str(self.val_list)).expanduser())
@@ -230,9 +230,9 @@ class Dataset:
                 held = holdout.hold_out(split, self.val_fraction, self.split_seed)
             split = holdout.side(split, held, training=training)
         if self.hierarchy:
-            split = settling.with_tree(split, Path(str(self.hierarchy)).expanduser())
+            split = cleaning.with_tree(split, Path(str(self.hierarchy)).expanduser())
             if self.exhaustive and not training:
-                split = settling.with_absent_classes(split)
+                split = cleaning.with_absent_classes(split)
         return split
 
     def _told(self, name: str, split: Stored) -> Stored:

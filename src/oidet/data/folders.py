@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from oidet.formats.image_names import SUFFIXES
+from oidet.data.image_names import SUFFIXES
 
 WHOLE = "all"
 """The one split of a dataset that names none."""

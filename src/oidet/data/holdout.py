@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from oidet.annotations import Annotations
+from oidet.data.image_names import ImageNames
 from oidet.errors import InputError, some
-from oidet.formats.image_names import ImageNames
-from oidet.formats.lines import read_lines
+from oidet.tables.text_files import read_lines
 
 HELD_OUT = "held_out"
 """As a validation split, this name means a share of the training split's images."""

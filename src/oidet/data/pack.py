@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from oidet.atomic import build_once
+from oidet.console import track
 from oidet.data.dataset import Dataset
 from oidet.data.photo_source import PhotoSource
 from oidet.errors import InputError, some
-from oidet.formats.shards import require_inside, write_shards
-from oidet.progress import track
+from oidet.files import build_once
+from oidet.photos.shards import require_inside, write_shards
 from oidet.threads import prefetched
 
 log = logging.getLogger(__name__)

@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from oidet.annotations import Annotations
+from oidet.console import track
 from oidet.data.photo_source import PhotoSource
 from oidet.data.store import cached
 from oidet.errors import InputError, some
-from oidet.progress import track
 
 READ_IN_FULL, SAMPLE = 50_000, 2_000
 """Of a split with more photos than the first number, only about the second number are read."""

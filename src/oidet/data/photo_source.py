@@ -10,20 +10,20 @@ from typing import BinaryIO
 import numpy as np
 
 from oidet.annotations import Annotations
+from oidet.console import track
 from oidet.data.folders import files_below
+from oidet.data.image_names import SUFFIXES
 from oidet.data.store import Stored, cached
 from oidet.errors import InputError
-from oidet.formats import photos
-from oidet.formats.image_names import SUFFIXES
-from oidet.formats.shards import Shards
-from oidet.progress import track
+from oidet.photos import decoding
+from oidet.photos.shards import Shards
 
 log = logging.getLogger(__name__)
 
 ELSEWHERE = "If they are in another folder, set dataset.train_photos and dataset.val_photos."
 
 
-class WrongSize(photos.UnreadablePhoto):
+class WrongSize(decoding.UnreadablePhoto):
     """A photo has another shape than the one that its boxes were drawn on."""
 
 
@@ -47,7 +47,7 @@ class PhotoSource:
 
     def load(self, file: str) -> np.ndarray:
         """RGB pixels. Raises `OSError` for a photo that is missing or damaged."""
-        return photos.decode(self.read(file), exif=self.exif)
+        return decoding.decode(self.read(file), exif=self.exif)
 
     def photo(self, split: Annotations, image: int) -> np.ndarray:
         """Like `load`, but a photo that its boxes do not fit raises `WrongSize`."""
@@ -65,12 +65,12 @@ class PhotoSource:
     def size(self, file: str) -> tuple[int, int]:
         """Width and height as `load` gives them, from the header alone."""
         with self.open(file) as stream:
-            return photos.size(stream, exif=self.exif)
+            return decoding.size(stream, exif=self.exif)
 
     def is_turned(self, file: str) -> bool:
         """Whether `load` turns or mirrors the photo, as its EXIF data says."""
         with self.open(file) as stream:
-            return self.exif and photos.is_turned(stream)
+            return self.exif and decoding.is_turned(stream)
 
     def files(self) -> list[str]:
         if self.shards:

@@ -8,10 +8,10 @@ import numpy as np
 from oidet.annotations import Annotations
 from oidet.boxes import has_area
 from oidet.classes import Classes, respellings
+from oidet.console import track
 from oidet.data.photo_source import PhotoSource, WrongSize, both_sizes, is_scaled
-from oidet.formats.photos import reason
+from oidet.photos.decoding import reason
 from oidet.problem import MERGED, Problem
-from oidet.progress import track
 from oidet.threads import CORES, prefetched
 
 MISSING, BROKEN = "Missing photos", "Broken photos"

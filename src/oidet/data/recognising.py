@@ -18,13 +18,13 @@ from oidet.parts import label, own_parts
 LAYOUTS = "oidet.data.layouts"
 
 
-class Found(NamedTuple):
+class Recognised(NamedTuple):
     layout: Layout
     root: Path
     splits: list[str]
 
 
-def recognise(root: Path, read: Callable[[Found, str, str], list[Annotations]]) -> Found:
+def recognise(root: Path, read: Callable[[Recognised, str, str], list[Annotations]]) -> Recognised:
     """What `root` holds. Several forms of the same boxes leave nothing to guess, so `read` is
     asked for the training and validation splits of each, and the first is taken if they agree."""
     first, *others = forms = _forms(root)
@@ -47,7 +47,7 @@ def formats_in(root: Path) -> list[str]:
         return []
 
 
-def _forms(root: Path) -> list[Found]:
+def _forms(root: Path) -> list[Recognised]:
     """Every format that `root` is in. An archive often unpacks into a folder of its own, so the
     search goes on below a folder that holds nothing else of use."""
     if not root.exists():
@@ -61,7 +61,7 @@ def _forms(root: Path) -> list[Found]:
             break
         folders.insert(0, inside[0])
     for folder in folders:
-        if found := [Found(x, folder, s) for x in layouts if (s := x.splits(folder))]:
+        if found := [Recognised(x, folder, s) for x in layouts if (s := x.splits(folder))]:
             return found
     below = [f for f in _subfolders(folders[0])[:50] if any(x.splits(f) for x in layouts)]
     if below:
@@ -73,7 +73,7 @@ def _forms(root: Path) -> list[Found]:
     )
 
 
-def choose_splits(found: Found, train: str, val: str) -> tuple[str, str]:
+def choose_splits(found: Recognised, train: str, val: str) -> tuple[str, str]:
     """The splits that `train` and `val` stand for. A name that is there stands for itself, and
     train, validation and test stand for whatever this dataset calls them."""
 
@@ -106,7 +106,7 @@ def choose_splits(found: Found, train: str, val: str) -> tuple[str, str]:
 
 
 def _disagreement(
-    forms: list[Found], read: Callable[[Found, str, str], list[Annotations]]
+    forms: list[Recognised], read: Callable[[Recognised, str, str], list[Annotations]]
 ) -> str | None:
     if not all(form.layout.exhaustive for form in forms):
         return "they are not the same dataset"
@@ -120,7 +120,7 @@ def _disagreement(
     return next((f"they differ: {how}" for a, b in pairs if (how := _difference(a, b))), None)
 
 
-def _settings(form: Found) -> str:
+def _settings(form: Recognised) -> str:
     try:
         train, val = choose_splits(form, "train", "validation")
     except InputError:

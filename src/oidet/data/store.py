@@ -14,10 +14,10 @@ import numpy as np
 from filelock import FileLock
 
 from oidet.annotations import COLUMNS, OPTIONAL_COLUMNS, Annotations
-from oidet.atomic import build_once
 from oidet.boxes import has_area
 from oidet.classes import Classes
 from oidet.errors import InputError
+from oidet.files import build_once
 from oidet.problem import Problem
 from oidet.ragged import Ragged
 

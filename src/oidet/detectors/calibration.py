@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from oidet.annotations import Annotations, Detections
+from oidet.console import track
 from oidet.data.dataset import Dataset
 from oidet.detectors.detector import Detector, as_detections
 from oidet.detectors.inputs import Images, stack_images
 from oidet.detectors.ops.selection import suppress
 from oidet.errors import InputError, some
-from oidet.formats.photos import reason
 from oidet.parts import rebuild, require_trust
-from oidet.progress import track
+from oidet.photos.decoding import reason
 from oidet.sampling.base import ByClass
 from oidet.sampling.class_aware import ClassAware
 from oidet.scoring.evaluation import evaluate

@@ -14,12 +14,12 @@ from oidet.classes import Classes
 from oidet.detectors.backbones.base import OWN_WEIGHTS, Backbone
 from oidet.detectors.frame import DetectionFrame
 from oidet.detectors.inputs import Images, Targets, padded_shape, stack_images
-from oidet.detectors.io.weights import read_pretrained
 from oidet.detectors.losses.base import ClassLoss
 from oidet.detectors.losses.norcal import NorCal
 from oidet.detectors.networks.base import Network
 from oidet.detectors.ops.selection import Found, average_views, soft_suppress, suppress
 from oidet.detectors.predicting import predict
+from oidet.detectors.pretrained import read_pretrained
 from oidet.detectors.sources import gather
 from oidet.errors import InputError
 from oidet.parts import describe, label

@@ -12,7 +12,7 @@ from oidet.annotations import Detections
 from oidet.detectors.predicting import Predictions
 from oidet.detectors.sources import Photo, refuse_drawing_over
 from oidet.errors import InputError, some
-from oidet.formats.drawing import THRESHOLD, draw_detections, save_drawing
+from oidet.photos.drawing import THRESHOLD, draw_detections, save_drawing
 
 
 class DetectionFrame(pd.DataFrame):

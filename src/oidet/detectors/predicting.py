@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from oidet.annotations import Detections
 from oidet.classes import Classes
+from oidet.console import track
 from oidet.detectors.sources import Photo
 from oidet.errors import InputError, require_count
-from oidet.formats.photos import reason
-from oidet.formats.predictions import as_table
-from oidet.progress import track
+from oidet.photos.decoding import reason
+from oidet.predictions.forms import as_table
 from oidet.threads import prefetched
 
 log = logging.getLogger(__name__)

@@ -16,10 +16,10 @@ import numpy as np
 from PIL import Image
 
 from oidet.data.folders import entries_below, is_hidden
+from oidet.data.image_names import SUFFIXES
 from oidet.errors import InputError, some
-from oidet.formats import photos
-from oidet.formats.drawing import is_drawing
-from oidet.formats.image_names import SUFFIXES
+from oidet.photos import decoding
+from oidet.photos.drawing import is_drawing
 
 log = logging.getLogger(__name__)
 
@@ -48,11 +48,11 @@ class Photo:
         `InputError`."""
         source = self.path.read_bytes() if self.path else self.source
         if isinstance(source, bytes):
-            return photos.decode(source, exif=exif)
+            return decoding.decode(source, exif=exif)
         if isinstance(source, Image.Image):
             with _PILLOW_LOADS:
                 if source.mode not in ("F", "I"):
-                    return photos.from_pillow(source, exif=exif)
+                    return decoding.from_pillow(source, exif=exif)
                 source = np.asarray(source)
         return _from_array(source, self.id)
 
@@ -185,7 +185,7 @@ def _from_array(source: Any, name: str) -> np.ndarray:
     values = np.moveaxis(values, fitting[0], 2)[..., :3]
     low, high = values.min(), values.max()
     if values.dtype == np.uint16:
-        values = photos.eight_bits(values)
+        values = decoding.eight_bits(values)
     elif values.dtype.kind == "f" and low >= -0.01 and high <= 1.01:
         values = (values.clip(0, 1) * 255).round()
     elif values.dtype.kind == "f" and low >= 0 and 16 <= high <= 255:

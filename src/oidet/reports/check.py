@@ -11,16 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from oidet.annotations import DIFFICULT, GROUP, Annotations
+from oidet.console import console, print_table
 from oidet.data import problems
 from oidet.data.dataset import Dataset
+from oidet.data.near_duplicates import Sketches, twins
 from oidet.data.photo_source import ELSEWHERE
-from oidet.data.twins import Sketches, twins
 from oidet.parts import label
 from oidet.problem import LEFT_OUT, Problem, summaries
-from oidet.progress import console
 from oidet.reports import plots
 from oidet.reports.check_views import MEASURED, Album, box_sides
-from oidet.reports.console import print_table
 from oidet.reports.html import write_page
 from oidet.reports.scenes import Scene
 from oidet.reports.summary import write_csv

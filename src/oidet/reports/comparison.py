@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from oidet.console import console, percent, print_table, track
 from oidet.errors import InputError, require_number
-from oidet.progress import console, track
-from oidet.reports.console import percent, print_table
 from oidet.reports.summary import shown_bands, write_csv
-from oidet.runs import RunDirectory
+from oidet.run_directory import RunDirectory
 from oidet.scoring.bootstrap import resampled_aps
 from oidet.scoring.frequency import BANDS, Frequencies
 from oidet.scoring.intervals import Change, Scores, change

@@ -10,10 +10,10 @@ import numpy as np
 from oidet.annotations import Annotations, Detections
 from oidet.scoring.bootstrap import Evidence
 from oidet.scoring.costs import costs
+from oidet.scoring.diagnosis import MISSED, Diagnosis, diagnose
 from oidet.scoring.frequency import Frequencies
 from oidet.scoring.lvis import lvis_evidence
 from oidet.scoring.matching import Matches, counted_boxes, match
-from oidet.scoring.mistakes import MISSED, Diagnosis, diagnose
 from oidet.scoring.protocols import Protocol
 from oidet.scoring.result import Result
 

@@ -11,8 +11,8 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from oidet.atomic import write_text
-from oidet.reports.console import percent
+from oidet.console import percent
+from oidet.files import write_text
 from oidet.threads import prefetched
 
 MAX_BYTES = 14_000_000

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from oidet.errors import InputError, require_count
 from oidet.reports.findings import Findings
 from oidet.reports.scenes import Scenes, Tally
-from oidet.scoring.mistakes import KINDS
+from oidet.scoring.diagnosis import KINDS
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,9 +12,9 @@ from oidet.reports.findings import Findings
 from oidet.reports.html import write_page
 from oidet.reports.scenes import Scenes
 from oidet.reports.summary import shown_bands, shown_protocols
-from oidet.runs import RunDirectory
+from oidet.run_directory import RunDirectory
 from oidet.scoring.costs import by_size
-from oidet.scoring.mistakes import KINDS, MISSED, POORLY_LOCATED, RIGHT, WRONG_CLASS
+from oidet.scoring.diagnosis import KINDS, MISSED, POORLY_LOCATED, RIGHT, WRONG_CLASS
 
 MISTAKES_OF_EACH_KIND = 4
 PHOTOS_OF_A_CLASS, CLASS_PHOTOS = 8, 1300

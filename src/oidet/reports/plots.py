@@ -13,7 +13,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import LogLocator
 from PIL import Image
 
-from oidet.atomic import replacing
+from oidet.files import replacing
 from oidet.reports.comparison import Comparison
 from oidet.reports.html import Loader
 from oidet.reports.scenes import Scene

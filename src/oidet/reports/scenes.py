@@ -9,7 +9,7 @@ import numpy as np
 from oidet.boxes import iou
 from oidet.ragged import Ragged, offsets_of
 from oidet.reports.findings import Findings
-from oidet.scoring.mistakes import KINDS, MISSED, POORLY_LOCATED, RIGHT, WRONG_CLASS
+from oidet.scoring.diagnosis import KINDS, MISSED, POORLY_LOCATED, RIGHT, WRONG_CLASS
 
 BOXES_DRAWN = 30
 """Of each style on one photo."""

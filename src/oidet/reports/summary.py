@@ -5,12 +5,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from oidet.atomic import replacing
-from oidet.formats.formulas import inert
-from oidet.progress import console
-from oidet.reports.console import percent, print_table
+from oidet.console import console, percent, print_table
+from oidet.files import replacing
 from oidet.scoring.frequency import Frequencies
 from oidet.scoring.protocols import suited_protocols
+from oidet.tables.escapes import inert
 
 SHOWN = 5
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oidet.scoring.diagnosis import KINDS, MISSED, POORLY_LOCATED, RIGHT, WRONG_CLASS, Diagnosis
 from oidet.scoring.matching import Matches
-from oidet.scoring.mistakes import KINDS, MISSED, POORLY_LOCATED, RIGHT, WRONG_CLASS, Diagnosis
 from oidet.scoring.result import average_precision, ranking, rows_by_class
 
 SIDES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)

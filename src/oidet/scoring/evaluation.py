@@ -9,7 +9,7 @@ from oidet.scoring.coco import coco_result
 from oidet.scoring.lvis import lvis_result
 from oidet.scoring.matching import match_in_parts
 from oidet.scoring.protocols import Protocol
-from oidet.scoring.result import ByClass, Result, summarise_parts
+from oidet.scoring.result import Result, SortedMatches, summarise_parts
 
 
 def evaluate(
@@ -20,6 +20,6 @@ def evaluate(
         return lvis_result(truth, detections, images)
     if protocol.coco:
         return coco_result(truth, detections, images)
-    by_class = partial(ByClass.of, classes=len(truth.classes))
+    by_class = partial(SortedMatches.of, classes=len(truth.classes))
     parts = match_in_parts(truth, detections, protocol, by_class)
     return summarise_parts(truth, parts, protocol, images)

@@ -94,7 +94,7 @@ class Result:
         return pd.DataFrame([{"protocol": self.protocol, **c.figures()} for c in self.classes])
 
 
-class ByClass(NamedTuple):
+class SortedMatches(NamedTuple):
     """All that AP needs of some matches, with each class's together and in their order."""
 
     offsets: list[int]
@@ -102,7 +102,7 @@ class ByClass(NamedTuple):
     hit: np.ndarray
 
     @classmethod
-    def of(cls, matches: Matches, classes: int) -> "ByClass":
+    def of(cls, matches: Matches, classes: int) -> "SortedMatches":
         offsets, rows = rows_by_class(matches, classes)
         return cls(offsets.tolist(), matches.score.take(rows), matches.hit.take(rows))
 
@@ -111,15 +111,21 @@ def summarise(
     truth: Annotations, matches: Matches, protocol: Protocol, images: np.ndarray | None = None
 ) -> Result:
     """Score `matches` against the true boxes on `images`, by default all."""
-    return summarise_parts(truth, [ByClass.of(matches, len(truth.classes))], protocol, images)
+    return summarise_parts(truth, [SortedMatches.of(matches, len(truth.classes))], protocol, images)
 
 
 def summarise_parts(
-    truth: Annotations, parts: Sequence[ByClass], protocol: Protocol, images: np.ndarray | None
+    truth: Annotations,
+    parts: Sequence[SortedMatches],
+    protocol: Protocol,
+    images: np.ndarray | None,
 ) -> Result:
     """Like `summarise`, from the matches on consecutive runs of images."""
     images = np.arange(len(truth)) if images is None else images
-    classes, parts = truth.classes, parts or [ByClass.of(Matches.join([]), len(truth.classes))]
+    classes, parts = (
+        truth.classes,
+        parts or [SortedMatches.of(Matches.join([]), len(truth.classes))],
+    )
     boxes = np.bincount(counted_boxes(truth, images, protocol)[1], minlength=len(classes))
 
     def score_class(label: int) -> ClassResult:

@@ -7,7 +7,7 @@ from oidet.detectors.calibration import AUTO, TrainingSample, images_by_class
 from oidet.detectors.detector import Detector
 from oidet.schema.catalogue import require
 from oidet.training.data import DetectionData
-from oidet.training.ranks import from_all_ranks
+from oidet.training.distributed.ranks import from_all_ranks
 
 log = logging.getLogger(__name__)
 

@@ -14,14 +14,14 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from oidet.annotations import Annotations, Detections
 from oidet.classes import MAX_CLASSES
+from oidet.data.image_names import ImageNames, as_text
 from oidet.errors import InputError, require_choice
-from oidet.evaluator import warn_without_labels
-from oidet.formats.columns import SLACK
-from oidet.formats.image_names import ImageNames, as_text
+from oidet.predictions.score import warn_without_labels
 from oidet.scoring.evaluation import evaluate
 from oidet.scoring.matching import Matches, match
 from oidet.scoring.protocols import choose_protocol
 from oidet.scoring.result import Result, summarise
+from oidet.tables.columns import SLACK
 from oidet.training import metric_inputs as inputs
 from oidet.training.metric_inputs import MATCH, ROW, VISIT, Entry
 

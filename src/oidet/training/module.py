@@ -15,13 +15,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from oidet.detectors.detector import Detector
-from oidet.detectors.io.checkpoint import Checkpoint, describe
-from oidet.detectors.io.format_1 import upgraded
 from oidet.detectors.networks.base import Network
 from oidet.errors import InputError
 from oidet.schema.catalogue import require
 from oidet.scoring.frequency import Frequencies
-from oidet.training.averaging import update_average
 from oidet.training.batches import TrainingBatch, ValidationBatch
 from oidet.training.calibrating import Calibrating
 from oidet.training.callbacks.guards import SkippedData
@@ -30,10 +27,12 @@ from oidet.training.callbacks.retraining import Retraining
 from oidet.training.compiling import Compiled
 from oidet.training.data import DetectionData
 from oidet.training.flags import refuse_wrong_flags
-from oidet.training.ledger import Entry, Ledger
-from oidet.training.schedule import Schedule, StepSchedule, optimizer_for
+from oidet.training.loss_log import Entry, LossLog
+from oidet.training.optimization import Schedule, StepSchedule, optimizer_for, update_average
 from oidet.training.seeding import seed_globals
 from oidet.training.validation import Outcome, Validation, by_image
+from oidet.weights.checkpoint import Checkpoint, describe
+from oidet.weights.migration import upgraded
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +84,7 @@ class DetectionModule(pl.LightningModule):
         self.average = copy.deepcopy(detector).requires_grad_(False) if ema else None
         self.retraining = Retraining(detector, retrain_classifier) if retrain_classifier else None
         self.calibrating = Calibrating([detector, *filter(None, [self.average])], norcal)
-        self.ledger = Ledger()
+        self.loss_log = LossLog()
         self.compiled = Compiled(detector.network) if compile else None
 
     @classmethod
@@ -190,7 +189,7 @@ class DetectionModule(pl.LightningModule):
             age = self.retraining.stage_step(step) if self.retraining else step
             update_average(self.average, self.detector, self.ema, age)
         entry = self.entry(self.gradient_norm)
-        if figures := self.ledger.enter(entry, self.trainer, self.data.batching):
+        if figures := self.loss_log.enter(entry, self.trainer, self.data.batching):
             self._log(step + 1, figures)
         if step + 1 == self.last_step:  # before any callback can save this step
             self.calibrating.choose(self.global_rank, self.trainer.world_size)
@@ -203,10 +202,10 @@ class DetectionModule(pl.LightningModule):
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def on_train_start(self) -> None:
-        self.ledger = Ledger()
+        self.loss_log = LossLog()
 
     def on_train_end(self) -> None:
-        self.ledger.read(self.trainer)
+        self.loss_log.read(self.trainer)
         self.calibrating.give_up()
 
     def on_predict_start(self) -> None:
@@ -214,7 +213,7 @@ class DetectionModule(pl.LightningModule):
 
     def on_validation_start(self) -> None:
         """Live BatchNorm statistics differ among ranks. Checkpoints hold rank 0's, so use those."""
-        self.ledger.read(self.trainer)
+        self.loss_log.read(self.trainer)
         if self.trainer.world_size > 1:
             for buffer in self.buffers():
                 torch.distributed.broadcast(buffer, 0)
@@ -238,7 +237,7 @@ class DetectionModule(pl.LightningModule):
         # The ranks have the same figures already, and "max" leaves them as they are.
         figures = self.outcome.figures(self.frequencies)
         self._log(self.global_step, figures, sync_dist=True, reduce_fx="max")
-        self.ledger.begin_row()
+        self.loss_log.begin_row()
 
     def predict_step(self, batch: ValidationBatch) -> list[dict[str, Any]]:
         """For each photo, its `image_id`, `boxes` as fractions, `scores` and `labels`."""
@@ -249,7 +248,7 @@ class DetectionModule(pl.LightningModule):
         return by_image(self.data.truth, list(batch.pictures), found)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.ledger.read(self.trainer)  # so that a step that is not finite is never saved
+        self.loss_log.read(self.trainer)  # so that a step that is not finite is never saved
         assert self.frequencies
         checkpoint["oidet"] = (
             checkpoint.get("oidet", {})

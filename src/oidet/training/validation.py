@@ -14,8 +14,8 @@ from oidet.scoring.frequency import Frequencies
 from oidet.scoring.protocols import run_protocol, suited_protocols
 from oidet.scoring.result import Result
 from oidet.training.data import DetectionData
+from oidet.training.distributed.ranks import connected, from_all_ranks
 from oidet.training.metric import OpenImagesMAP
-from oidet.training.ranks import connected, from_all_ranks
 
 log = logging.getLogger(__name__)
 

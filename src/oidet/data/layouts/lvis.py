@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Self
 
 from oidet.annotations import Annotations
+from oidet.data.layouts import coco
 from oidet.data.layouts.base import Layout
 from oidet.data.layouts.coco import COCO, instance_files, labelled_like_lvis
 from oidet.errors import some
-from oidet.formats import coco
 
 _PHOTOS = ("train2017", "val2017", "test2017")
 

@@ -1,16 +1,29 @@
-"""Open Images v6 and the Challenge 2019, under Google's file names or TSD's."""
+"""Open Images v6 and the Challenge 2019, in Google's files or in TSD's, which MMDetection uses."""
 
+import io
+import logging
+from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from oidet.annotations import Annotations, Boxes
+from oidet.annotations import DIFFICULT, GROUP, NO_LABELS, Annotations, Boxes, Labels, as_bytes
+from oidet.classes import Classes, respellings, spelling
+from oidet.data import class_files
+from oidet.data.class_files import Tree, read_class_list, with_hierarchy
 from oidet.data.layouts.base import Layout
-from oidet.formats import class_files, openimages, tsd
-from oidet.formats.sieve import without_bad_rows
-from oidet.problem import Problem
+from oidet.errors import InputError, some
+from oidet.problem import LEFT_OUT, Problem, nothing_usable
+from oidet.tables import columns, pixels
+from oidet.tables.bad_rows import without_bad_rows
+from oidet.tables.columns import CORNERS, IMAGE, LABEL, MAX_ID_LENGTH, SLACK
+from oidet.tables.delimited import opened
+from oidet.tables.reader import Column, Source, Table, read_table
+
+log = logging.getLogger(__name__)
 
 
 class GoogleFiles(NamedTuple):
@@ -53,26 +66,26 @@ class OpenImages(Layout):
     def read(self, root: Path, split: str) -> Annotations:
         files = self._paths(root, split)
         if files.hierarchy.suffix == ".np":
-            classes = tsd.read_tsd_classes(files.classes, files.hierarchy)
+            classes = read_tsd_classes(files.classes, files.hierarchy)
         else:
             tree = class_files.read_tree(files.hierarchy)
             classes = class_files.with_hierarchy(class_files.read_classes(files.classes), tree)
         problems: list[Problem] = []
 
         def read_boxes(path: Path) -> tuple[np.ndarray, Boxes]:
-            return openimages.box_rows(openimages.read_box_table(path), classes, strict=False)
+            return box_rows(read_box_table(path), classes, strict=False)
 
         def add_labels(path: Path) -> Annotations:
-            return openimages.with_labels(classes, ids, boxes, openimages.read_label_table(path))
+            return with_labels(classes, ids, boxes, read_label_table(path))
 
         if files.boxes.suffix == ".txt":
-            ids, boxes = tsd.read_tsd_boxes(files.boxes, classes, problems)
+            ids, boxes = read_tsd_boxes(files.boxes, classes, problems)
         else:
             ids, boxes = without_bad_rows(read_boxes, files.boxes, classes, problems)
         if self.labels:
             annotations = without_bad_rows(add_labels, files.labels, classes, problems)
         else:
-            annotations = openimages.with_labels(classes, ids, boxes, None)
+            annotations = with_labels(classes, ids, boxes, None)
         return annotations.changed(problems=tuple(problems))
 
     def photo_folder(self, split: str) -> str:
@@ -144,3 +157,205 @@ class Challenge2019(OpenImages):
         elif files.classes.exists() or not classes.exists():
             return files
         return files._replace(classes=classes, hierarchy=classes.with_name("class_label_tree.np"))
+
+
+_GROUP, _DIFFICULT = (
+    Column(name, number=True, aliases=aliases, required=False, may_be_empty=True)
+    for name, aliases in (("IsGroupOf", ("group of", "is crowd")), ("IsDifficult", ("difficult",)))
+)
+SIZE_REMEDY = "Give the photo's width and height as columns, or divide the coordinates by them"
+_CONFIDENCE = Column("Confidence", number=True)
+
+
+def read_box_table(source: Source) -> Table:
+    table = read_table(source, "boxes", (IMAGE, LABEL, *CORNERS, _GROUP, _DIFFICULT, *pixels.SIZE))
+    if not table.text[IMAGE.name].values:
+        raise InputError(f"{table.name} has no boxes.")
+    return table
+
+
+def read_label_table(source: Source) -> Table:
+    table = read_table(source, "labels", (IMAGE, LABEL, _CONFIDENCE))
+    if not table.text[IMAGE.name].values:
+        raise InputError(f"{table.name} has no image-level labels.")
+    return table
+
+
+def classes_seen(tables: list[Table], tree: Tree | None, exact: bool = False) -> Classes:
+    """The classes to use where no list is given: all that the files mention."""
+    seen = [value for table in tables for value in table.text[LABEL.name].values]
+    if tree is None:
+        return Classes.named(seen, exact=exact)
+    in_tree = {spelling(label) for label, _ in tree.links}
+    outside = sorted({value for value in seen if spelling(value) not in in_tree})
+    if len(outside) == len(set(seen)):
+        raise InputError(
+            f"{tree.source} and {tables[0].name} have no class in common. If one has ids and the "
+            "other names, give the class list too."
+        )
+    if outside:
+        log.warning(
+            "%s lacks these classes, so they have no parent: %s", tree.source, some(outside)
+        )
+    known = Classes.named(seen, exact=exact)
+    more = [label for label, _ in tree.links if not known.candidates(label)]
+    return with_hierarchy(Classes.named([*seen, *more], exact=exact), tree)
+
+
+def warn_of_merged_names(table: Table, classes: Classes, *, listed: bool) -> None:
+    groups = respellings(table.text[LABEL.name].values)
+    if merged := [g for g in groups if len({tuple(classes.candidates(n)) for n in g}) < len(g)]:
+        log.warning(
+            "%s: these spellings are taken for one class: %s. %s keeps them apart.",
+            table.name,
+            some(" and ".join(map(repr, group)) for group in merged),
+            "Listing each in --classes" if listed else "--exact-names",
+        )
+
+
+def box_rows(table: Table, classes: Classes, *, strict: bool = True) -> tuple[np.ndarray, Boxes]:
+    """The distinct image ids, and the rows. A table in pixels must state its photos' sizes."""
+    if pixels.in_pixels(table):
+        pixels.to_fractions(table, pixels.stated_sizes(table), SIZE_REMEDY)
+    else:
+        columns.require_fractions(table)
+    codes = table.text[IMAGE.name].codes
+    flags = np.zeros(len(codes), np.uint8)
+    for column, bit in ((_GROUP, GROUP), (_DIFFICULT, DIFFICULT)):
+        if column.name in table.numbers:
+            flags[_flag(table, column, (-1, 0, 1))] |= bit  # -1 is Google's "unknown"
+    label = columns.class_indices(table, classes)
+    corners = np.ascontiguousarray(columns.corners_of(table, strict=strict))
+    return columns.image_ids(table), Boxes(codes, label, corners, flags)
+
+
+def with_labels(
+    classes: Classes, ids: np.ndarray, boxes: Boxes, table: Table | None
+) -> Annotations:
+    """The split of these boxes and the labels in `table`, which may add images."""
+    labels = NO_LABELS
+    if table is not None:
+        theirs, label = columns.image_ids(table), _label_classes(table, classes)
+        codes, value = table.text[IMAGE.name].codes, _flag(table, _CONFIDENCE, (0, 1))
+        if not (listed := label >= 0).all():
+            codes, label, value = codes[listed], label[listed], value[listed]
+        by_id = np.argsort(ids, kind="stable")
+        image = by_id[np.searchsorted(ids[by_id], theirs).clip(max=len(ids) - 1)]
+        known = ids[image] == theirs
+        unmatched = np.ones(len(ids), bool)
+        unmatched[image[known]] = False
+        columns.refuse_respelt_ids(table, np.flatnonzero(~known), ids[unmatched])
+        if not known.any():
+            log.warning(
+                "%s has no image in common with the boxes. Is it their split's?", table.name
+            )
+        new = ~known & (np.bincount(codes, minlength=len(theirs)) > 0)
+        image[new] = len(ids) + np.arange(new.sum())
+        ids = np.concatenate([ids, theirs[new]])
+        labels = Labels(image.astype(np.int32).take(codes), label, value)
+    return Annotations.from_rows(classes, ids, boxes, labels)
+
+
+def _label_classes(table: Table, classes: Classes) -> np.ndarray:
+    """Each label's class, or -1. Google's full label files have classes that no box can have."""
+    values = table.text[LABEL.name].values
+    strangers = [value for value in values if not classes.candidates(value)]
+    label = columns.class_indices(table, classes, strict=len(strangers) == len(values))
+    if strangers:
+        ignored = f"{np.count_nonzero(label < 0):,} image-level labels"
+        log.warning(
+            "%s: ignored %s of classes that are not in the class list: %s.",
+            table.name,
+            ignored,
+            some(strangers, 3),
+        )
+    return label
+
+
+def _flag(table: Table, column: Column, allowed: tuple[int, ...]) -> np.ndarray:
+    values = table.numbers.pop(column.name)
+    if not (valid := np.isin(values, allowed)).all():
+        row = valid.argmin()
+        raise table.refusal(row, f"{column.name} is {values[row]:g}; it must be 0 or 1")
+    return values == 1
+
+
+def read_tsd_classes(descriptions: Path, tree: Path) -> Classes:
+    """`tree` is a square array whose entry [a, b] is set if b is a or an ancestor, from 1."""
+    classes, numbered = read_class_list(descriptions)
+    if not numbered:
+        raise InputError(
+            f"{descriptions} must have no header, and id, name and number in each row."
+        )
+    try:
+        matrix = np.load(tree, allow_pickle=False)
+    except (ValueError, EOFError, OSError):
+        raise InputError(
+            f"{tree} is not a plain NumPy array; it is truncated or pickled, and oidet unpickles "
+            "nothing. If you trust it, load it yourself and write it again with numpy.save."
+        ) from None
+    if getattr(matrix, "shape", None) != (len(classes) + 1,) * 2:
+        raise InputError(f"{tree} is not the tree of the {len(classes)} classes in {descriptions}.")
+    edges = tuple((a, b) for a, b in np.argwhere(matrix[1:, 1:]).tolist() if a != b)
+    linked = replace(classes, edges=edges)
+    try:
+        linked.ancestors  # noqa: B018 - finds cycles while the file can still be named
+    except InputError as error:
+        raise InputError(f"{tree}: {error}.") from None
+    return linked
+
+
+def read_tsd_boxes(
+    path: Path, classes: Classes, problems: list[Problem]
+) -> tuple[np.ndarray, Boxes]:
+    """Records of: photo path, verified classes (unused), box count, then a line for each box.
+    A box that cannot be used is added to `problems`."""
+    ids: dict[str, int] = {}
+    images, values, number = array("i"), array("d"), 0
+
+    def filled(stream: io.TextIOWrapper) -> Iterator[str]:
+        nonlocal number
+        for number, line in enumerate(stream, 1):  # noqa: B007 - read by the handler below
+            if line.strip():
+                yield line.strip()
+
+    with opened(path) as stream:
+        lines = filled(io.TextIOWrapper(stream, encoding="utf-8-sig"))
+        try:
+            for photo in lines:
+                if not photo.lower().endswith(".jpg") or len(photo) > MAX_ID_LENGTH:
+                    raise ValueError(f"expected a photo's path, not {photo[:60]!r}")
+                if (stem := PurePosixPath(photo.replace("\\", "/")).stem) in ids:
+                    raise ValueError(f"{photo} has a record already")
+                image = ids[stem] = len(ids)
+                next(lines)
+                for _ in range(int(next(lines))):
+                    if len(cells := next(lines).split()) != 6:  # the records are out of step
+                        raise ValueError("a box is `class xmin ymin xmax ymax group-of`")
+                    try:
+                        values.extend(_box(cells, len(classes)))
+                        images.append(image)
+                    except ValueError as error:
+                        problems.append(Problem(LEFT_OUT, stem, f"{path}, row {number}: {error}"))
+        except StopIteration:
+            raise InputError(
+                f"{path}, row {number}: truncated in the middle of a record."
+            ) from None
+        except UnicodeDecodeError:
+            raise
+        except ValueError as error:
+            raise InputError(f"{path}, row {number}: {error}.") from None
+    if not images:
+        raise nothing_usable(path, problems) if problems else InputError(f"{path} has no boxes.")
+    rows = np.frombuffer(values).reshape(-1, 6)
+    boxes = Boxes(np.asarray(images), rows[:, 0] - 1, rows[:, 1:5], (rows[:, 5] == 1) * GROUP)
+    return as_bytes(list(ids)), boxes
+
+
+def _box(cells: list[str], classes: int) -> list[float]:
+    box = list(map(float, cells))
+    if not (box[0].is_integer() and 1 <= box[0] <= classes):
+        raise ValueError(f"unknown class {box[0]:g}; classes are numbered from 1 to {classes}")
+    if not all(-SLACK <= value <= 1 + SLACK for value in box[1:5]):
+        raise ValueError("coordinates must be fractions from 0 to 1, not pixels")
+    return box

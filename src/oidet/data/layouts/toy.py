@@ -10,11 +10,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from oidet.atomic import build_once
 from oidet.boxes import ioa
 from oidet.classes import Classes
+from oidet.data.class_files import write_classes, write_hierarchy
 from oidet.data.layouts.open_images import OpenImages, google_files
-from oidet.formats.class_files import write_classes, write_hierarchy
+from oidet.files import build_once
 
 log = logging.getLogger(__name__)
 

@@ -1,23 +1,41 @@
-"""YOLO: photos in `images`, and a label file for each at the same place in `labels`."""
+"""YOLO: a `data.yaml` that names the classes and the splits, photos in `images`, and a label file
+for each at the same place in `labels`."""
 
+import math
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
-from oidet.annotations import Annotations
+from oidet.annotations import Annotations, Boxes, as_bytes, require_text
+from oidet.classes import MAX_CLASSES, Classes
+from oidet.console import track
 from oidet.data.folders import as_spelt, by_split, common_folder, files_below, plain, role_of
+from oidet.data.image_names import SUFFIXES, without_suffix
 from oidet.data.layouts.base import Layout
 from oidet.errors import InputError, some
-from oidet.formats import yolo
-from oidet.formats.image_names import SUFFIXES, without_suffix
-from oidet.formats.lines import read_lines
-from oidet.problem import UNREAD, Problem
+from oidet.problem import LEFT_OUT, UNLABELLED, UNREAD, Problem, nothing_usable
+from oidet.tables.text_files import read_lines, read_yaml
 
 SHARED = "Photos that are in training too"
 NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 _NO_LABELS = r"(?i)(^|/)(classes|README[^/]*)\.txt$"
+
+
+class Description(NamedTuple):
+    """What a `data.yaml` says."""
+
+    source: Path
+    classes: Classes
+    splits: dict[str, list[str]]
+    """Each split's folders of photos, or files that list photos, as they are written."""
+    base: str = ""
+    """The folder that those paths start from."""
+    keypoints: bool = False
 
 
 class YOLO(Layout):
@@ -40,7 +58,7 @@ class YOLO(Layout):
     def read(self, root: Path, split: str) -> Annotations:
         if not (description := _describe(root)):
             raise InputError(f"{root} has no data.yaml.")
-        annotations = yolo.read_yolo(_labels(description, _places(description, split)), description)
+        annotations = read_yolo(_labels(description, _places(description, split)), description)
         if not len(annotations.box_class):
             raise InputError(f"The label files of the split {split} in {root} are all empty.")
         unused = description.splits.keys() - {split, *self.splits(root)}
@@ -77,26 +95,24 @@ class YOLO(Layout):
         return [f"The splits of {description.source} are {some(splits, separator='; ')}."]
 
 
-def _describe(root: Path) -> yolo.Description | None:
+def _describe(root: Path) -> Description | None:
     if root.is_file():
-        return yolo.read_description(root)
+        return read_description(root)
     named = [root / name for name in sorted(files_below(root, {".yaml", ".yml"}, 0))]
     usual = [path for path in named if path.stem.lower() in ("data", "dataset")]
     found = usual or list(filter(_lists_classes, named))
     if len(found) > 1:
         raise InputError(f"{some(found)} each describe a dataset. Give one as dataset.root.")
     if found:
-        description = yolo.read_description(found[0])
+        description = read_description(found[0])
         return description if description.splits else description._replace(splits=_splits(root))
     texts = files_below(root, {".txt", ".names", ".labels"}, 2)
     lists = [file for file in sorted(texts) if posixpath.basename(file).lower() in NAME_FILES]
     if not lists or not (splits := _splits(root)):
         return None
-    if len({yolo.read_names(root / file) for file in lists}) > 1:
+    if len({read_names(root / file) for file in lists}) > 1:
         raise InputError(f"{root}: {some(lists)} list different classes. Make them agree.")
-    return yolo.Description(
-        root / lists[0], yolo.read_names(root / lists[0]), splits, str(_absolute(root))
-    )
+    return Description(root / lists[0], read_names(root / lists[0]), splits, str(_absolute(root)))
 
 
 def _lists_classes(path: Path) -> bool:
@@ -108,7 +124,7 @@ def _lists_classes(path: Path) -> bool:
 def _splits(root: Path) -> dict[str, list[str]]:
     """Where nothing names the splits: lists such as `train.txt`, or else the photos' folders."""
     texts = {without_suffix(file, {".txt"}): file for file in files_below(root, {".txt"}, 0)}
-    if lists := {name: [file] for name, file in texts.items() if name.lower() in yolo.SPLIT_KEYS}:
+    if lists := {name: [file] for name, file in texts.items() if name.lower() in SPLIT_KEYS}:
         return lists
     groups = by_split(files_below(root, SUFFIXES))
     found = {split: common_folder(files) for split, files in groups.items()}
@@ -119,7 +135,7 @@ def _splits(root: Path) -> dict[str, list[str]]:
     }
 
 
-def _places(description: yolo.Description, split: str) -> list[Path]:
+def _places(description: Description, split: str) -> list[Path]:
     """A split is a key of the description, or else the path of a folder or a list."""
     entries = description.splits.get(split, [split])
     places = [_located(description, entry) for entry in entries]
@@ -131,7 +147,7 @@ def _places(description: yolo.Description, split: str) -> list[Path]:
     return [as_spelt(p / "images") if as_spelt(p / "labels").is_dir() else p for p in places]
 
 
-def _located(description: yolo.Description, entry: str) -> Path:
+def _located(description: Description, entry: str) -> Path:
     home, path = description.source.parent, PurePosixPath(entry.strip().replace("\\", "/"))
     inside = _absolute(home.joinpath(*(part for part in path.parts if part != "..")))
     found = _candidates(description, path)
@@ -144,7 +160,7 @@ def _located(description: yolo.Description, entry: str) -> Path:
     return found[0] if found else inside
 
 
-def _candidates(description: yolo.Description, path: PurePosixPath) -> list[Path]:
+def _candidates(description: Description, path: PurePosixPath) -> list[Path]:
     """Paths are often those of the machine that wrote them, or start with a `..` that Roboflow
     adds. So their leading folders are dropped until the rest is found beside the description."""
     home, base = description.source.parent, description.base.replace("\\", "/")
@@ -156,7 +172,7 @@ def _candidates(description: yolo.Description, path: PurePosixPath) -> list[Path
     return list(filter(_holds_something, dict.fromkeys(as_spelt(_absolute(p)) for p in places)))
 
 
-def _doubts(description: yolo.Description, split: str) -> Iterator[Problem]:
+def _doubts(description: Description, split: str) -> Iterator[Problem]:
     """What is read as the description says, though that may not be what its author wants."""
     home = _absolute(description.source.parent)
     for entry in description.splits.get(split, []):
@@ -180,7 +196,7 @@ def _holds_something(place: Path) -> bool:
     )
 
 
-def _photos(description: yolo.Description, place: Path) -> list[str]:
+def _photos(description: Description, place: Path) -> list[str]:
     """The whole paths of the photos in a folder, or in a list."""
     if not place.is_file():
         photos = list(files_below(place, SUFFIXES))
@@ -201,12 +217,12 @@ def _photos(description: yolo.Description, place: Path) -> list[str]:
     return [f"{whole[folder]}/{name}" for folder, name in lines]
 
 
-def _photo_folder(description: yolo.Description, places: list[Path]) -> Path:
+def _photo_folder(description: Description, places: list[Path]) -> Path:
     inside = [_photos(description, p) if p.is_file() else [f"{p.as_posix()}/"] for p in places]
     return Path(common_folder(file for files in inside for file in files) or places[0].parent)
 
 
-def _labels(description: yolo.Description, places: list[Path]) -> dict[str, Path | None]:
+def _labels(description: Description, places: list[Path]) -> dict[str, Path | None]:
     """For each photo's path from the split's folder, its label file if there is one."""
     photos = sorted({file for place in places for file in _photos(description, place)})
     top = _photo_folder(description, places).as_posix()
@@ -252,3 +268,124 @@ def _beside(folder: Path) -> Path:
 def _absolute(path: Path) -> Path:
     """Links are not followed, since `images` is often one, and `labels` lies beside the link."""
     return Path(os.path.abspath(path))  # noqa: PTH100
+
+
+MAX_BYTES = 16 << 20
+SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
+_COMMENT = re.compile("#(?![A-Z/]{3})")  # but not a spreadsheet's #REF! or #N/A
+
+
+def read_description(path: Path) -> Description:
+    data = read_yaml(path)
+    data = {key.lower(): value for key, value in data.items()} if isinstance(data, dict) else {}
+    data = {key: value for key, value in data.items() if value not in ("", "null", "~", "None")}
+    splits = {key: data[key] for key in SPLIT_KEYS if data.get(key)}
+    splits = {key: value if isinstance(value, list) else [value] for key, value in splits.items()}
+    paths = [data.get("path", ""), *(entry for entries in splits.values() for entry in entries)]
+    if not all(isinstance(entry, str) for entry in paths):
+        raise InputError(f"{path}: `path` must be a path, and each split a path or a list of them.")
+    return Description(path, _classes(path, data), splits, paths[0], "kpt_shape" in data)
+
+
+def read_names(path: Path) -> Classes:
+    """A `classes.txt` or `obj.names`, in which a line's place is the class's number."""
+    lines = read_lines(path, MAX_BYTES)
+    if not lines:
+        raise InputError(f"{path} lists no classes.")
+    for place, (number, _) in enumerate(lines, 1):
+        if number != place:
+            raise InputError(
+                f"{path}, line {place} is empty, so the numbers of the classes after it are in "
+                "doubt. Remove the line, or give it a name."
+            )
+    return _listed([name for _, name in lines])
+
+
+def read_yolo(labels: Mapping[str, Path | None], description: Description) -> Annotations:
+    """From each photo's file name to its label file. A photo without one shows no object."""
+    ids = [file.removesuffix(PurePosixPath(file).suffix) for file in labels]
+    kept: dict[str, str] = {}
+    rows, problems = [], []
+    for image_id, (file, path) in track(
+        zip(ids, labels.items(), strict=True), "Reading labels", len(ids)
+    ):
+        try:
+            require_text(file)
+            if image_id in kept:
+                raise InputError(f"{file} would share its label file with {kept[image_id]}")
+            lines = read_lines(path, MAX_BYTES) if path else []
+        except InputError as error:
+            problems.append(Problem(LEFT_OUT, image_id, str(error)))
+            continue
+        if not path:
+            problems.append(Problem(UNLABELLED, image_id, f"{file}, taken to show no object"))
+        for number, line in lines:
+            try:
+                if not _COMMENT.match(line):
+                    label, corners, spare = _object(line, description)
+                    rows.append((len(kept), label, corners, 0))
+                    if spare:
+                        detail = f"{path}, line {number}: a sixth value, such as a score or track"
+                        problems.append(Problem(UNREAD, image_id, detail))
+            except InputError as error:
+                problems.append(Problem(LEFT_OUT, image_id, f"{path}, line {number}: {error}"))
+        kept[image_id] = file
+    if not rows and any(problem.kind == LEFT_OUT for problem in problems):
+        raise nothing_usable(description.source, problems)
+    files = as_bytes(list(kept.values()))
+    split = Annotations.from_rows(
+        description.classes, as_bytes(list(kept)), Boxes.of(rows), files=files
+    )
+    return replace(split, problems=tuple(problems))
+
+
+def _object(line: str, description: Description) -> tuple[int, list[float], bool]:
+    """The class, the corners, and whether the line has one value more than a box."""
+    cells = line.replace('"', "").replace(";", " ").replace(", ", " ").split()
+    cells = [cell.replace(",", ".") for cell in cells] if len(cells) > 1 else cells[0].split(",")
+    try:
+        label, *values = map(float, cells)
+    except ValueError:
+        raise InputError(f"{line[:60]!r} is not a class number and coordinates") from None
+    count = len(description.classes)
+    if not (label.is_integer() and 0 <= label < count):
+        raise InputError(
+            f"there is no class {label:g}; {description.source.name} has 0 to {count - 1}"
+        )
+    values = values[:4] if description.keypoints else values
+    if not all(map(math.isfinite, values)):
+        raise InputError("a coordinate is not a finite number")
+    if len(values) in (4, 5):
+        x, y, width, height = values[:4]
+        corners = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+    elif len(values) >= 6 and len(values) % 2 == 0:
+        corners = [min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])]
+    else:
+        raise InputError(f"{len(values)} coordinates are neither a box (4) nor a polygon's pairs")
+    if min(corners) < -0.5 or max(corners) > 1.5:
+        raise InputError("coordinates must be fractions from 0 to 1, not pixels")
+    return int(label), corners, len(values) == 5
+
+
+def _classes(path: Path, data: dict[str, Any]) -> Classes:
+    names, count = data.get("names"), str(data.get("nc", ""))
+    if isinstance(names, str) and (path.parent / names).is_file():
+        names = list(read_names(path.parent / names).names)
+    elif isinstance(names, dict):
+        if set(names) != {str(i) for i in range(len(names))}:
+            raise InputError(f"{path}: `names` must be numbered from 0, without gaps.")
+        names = [names[str(i)] for i in range(len(names))]
+    elif names is None and count.isdecimal() and len(count) < 9 and int(count) <= MAX_CLASSES:
+        names = [str(i) for i in range(int(count))]
+    if not (names and isinstance(names, list) and all(isinstance(n, str) and n for n in names)):
+        raise InputError(f"{path} needs `names`, a list of the classes such as [cat, dog].")
+    if count and count != str(len(names)):
+        raise InputError(f"{path}: `nc` is {count}, but `names` lists {len(names)} classes.")
+    return _listed(names)
+
+
+def _listed(names: Sequence[str]) -> Classes:
+    names = [" ".join(name.split()) for name in names]
+    uses = Counter(names)
+    ids = (f"{name}#{i}" if uses[name] > 1 else name for i, name in enumerate(names))
+    return Classes(tuple(ids), tuple(names))

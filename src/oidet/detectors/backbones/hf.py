@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oidet.detectors import hub
 from oidet.detectors.backbones.library import (
     PLAIN_STRIDE,
     LibraryBackbone,
@@ -15,7 +16,6 @@ from oidet.detectors.backbones.library import (
     standardised,
     tapped_layers,
 )
-from oidet.detectors.io import hub
 from oidet.errors import InputError, some
 from oidet.parts import remember
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from oidet.detectors.backbones.base import Backbone
 from oidet.detectors.backbones.feature_cache import FeatureCache, digest_of
-from oidet.detectors.io.weights import load_exactly
+from oidet.detectors.pretrained import load_exactly
 from oidet.errors import InputError
 from oidet.parts import describe
 

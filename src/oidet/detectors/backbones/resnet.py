@@ -8,7 +8,7 @@ from torchvision.ops import Conv2dNormActivation
 
 from oidet.detectors.backbones.base import Backbone
 from oidet.detectors.backbones.folding import FixedStatisticsNorm, FoldingBottleneck
-from oidet.detectors.io.weights import load_exactly
+from oidet.detectors.pretrained import load_exactly
 
 
 class ResNet50(Backbone):

@@ -15,7 +15,7 @@ from oidet.detectors.backbones.library import (
     standardised,
     tapped_layers,
 )
-from oidet.detectors.io.weights import misfits
+from oidet.detectors.pretrained import misfits
 from oidet.errors import InputError, some
 
 ANY_SIZE = ({"dynamic_img_size": True}, {"strict_img_size": False})

@@ -9,7 +9,7 @@ from torchvision.models import vgg16
 from torchvision.models.detection.ssd import SSDFeatureExtractorVGG
 
 from oidet.detectors.backbones.base import Backbone
-from oidet.detectors.io.weights import load_exactly
+from oidet.detectors.pretrained import load_exactly
 
 log = logging.getLogger(__name__)
 

@@ -38,7 +38,7 @@ class Regions(NamedTuple):
         return roi_align.pool(self.features, self.strides, self.boxes)
 
 
-class Guess(NamedTuple):
+class HeadOutput(NamedTuple):
     logits: Tensor
     """(N, the loss's columns)"""
     deltas: Tensor
@@ -47,7 +47,7 @@ class Guess(NamedTuple):
     """(N, 4): the boxes that the deltas refine."""
 
 
-class Wanted(NamedTuple):
+class HeadTargets(NamedTuple):
     """What N regions should learn, and the loss that judges their classes."""
 
     loss: ClassLoss
@@ -63,17 +63,19 @@ class Wanted(NamedTuple):
     def is_object(self) -> Tensor:
         return self.assigned.labels > 0
 
-    def class_losses(self, guess: Guess) -> Tensor:
+    def class_losses(self, guess: HeadOutput) -> Tensor:
         logits = guess.logits
         chosen = logits if self.columns is None else logits.index_select(1, self.columns)
         return self.loss(chosen, self.assigned)
 
-    def own_deltas(self, guess: Guess) -> Tensor:
+    def own_deltas(self, guess: HeadOutput) -> Tensor:
         """(N, 4): those of each row's true class."""
         column = delta_column(self.loss, self.assigned.labels)
         return guess.deltas.take_along_dim(column[:, None, None], dim=1)[:, 0]
 
-    def box_losses(self, guess: Guess, penalty: Callable[[Tensor], Tensor] = torch.abs) -> Tensor:
+    def box_losses(
+        self, guess: HeadOutput, penalty: Callable[[Tensor], Tensor] = torch.abs
+    ) -> Tensor:
         """(N, 4). Rows without an object may have no area, which must not reach a division."""
         is_object, unit = self.is_object[:, None], (torch.arange(4, device=self.boxes.device) > 1)
         boxes, origins = (torch.where(is_object, x, unit) for x in (self.boxes, guess.origins))
@@ -105,10 +107,10 @@ class Predictor(nn.Module):
             if layer.bias is not None:
                 nn.init.constant_(layer.bias, value)
 
-    def forward(self, for_classes: Tensor, for_boxes: Tensor, origins: Tensor) -> Guess:
+    def forward(self, for_classes: Tensor, for_boxes: Tensor, origins: Tensor) -> HeadOutput:
         logits = self.cls_score(for_classes).float()[:, -self.columns :]
         deltas = self.bbox_pred(for_boxes).float().view(-1, self.classes + 1, 4)
-        return Guess(logits, deltas, origins.reshape(-1, 4))
+        return HeadOutput(logits, deltas, origins.reshape(-1, 4))
 
 
 class Head(Part, nn.Module, ABC):
@@ -125,10 +127,10 @@ class Head(Part, nn.Module, ABC):
         """Make the layers, the last of which is an `oidet.Predictor`. Do not keep the loss."""
 
     @abstractmethod
-    def forward(self, regions: Regions) -> Guess:
+    def forward(self, regions: Regions) -> HeadOutput:
         """What the predictor gives for `regions.pooled()`, or for features of your own."""
 
-    def losses(self, regions: Regions, wanted: Wanted) -> dict[str, Tensor]:
+    def losses(self, regions: Regions, wanted: HeadTargets) -> dict[str, Tensor]:
         guess = self(regions)
         return {
             "class": wanted.mean(wanted.class_losses(guess)),

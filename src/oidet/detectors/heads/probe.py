@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
 
 from oidet.detectors.backbones.pyramid import Deepest, xavier
-from oidet.detectors.heads.base import Guess, Head, Predictor, Regions
+from oidet.detectors.heads.base import Head, HeadOutput, Predictor, Regions
 from oidet.detectors.losses.base import ClassLoss
 from oidet.detectors.ops.roi_align import SIZE
 
@@ -37,7 +37,7 @@ class Probe(Head):
         nn.init.normal_(self.objectness.weight, std=0.01)
         nn.init.constant_(self.objectness.bias, loss.bias)
 
-    def forward(self, regions: Regions) -> Guess:
+    def forward(self, regions: Regions) -> HeadOutput:
         """The loss's own columns, such as the background's, come from the two layers. So does one
         logit for all classes, which the probe only shares out among them."""
         assert regions.deepest

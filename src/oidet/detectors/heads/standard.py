@@ -3,7 +3,7 @@
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
 
 from oidet.detectors.backbones.pyramid import xavier
-from oidet.detectors.heads.base import Guess, Head, Predictor, Regions
+from oidet.detectors.heads.base import Head, HeadOutput, Predictor, Regions
 from oidet.detectors.losses.base import ClassLoss
 from oidet.detectors.ops.roi_align import SIZE
 
@@ -18,6 +18,6 @@ class StandardHead(Head):
         xavier(self.box_head)
         self.box_predictor.start_small(loss.bias)
 
-    def forward(self, regions: Regions) -> Guess:
+    def forward(self, regions: Regions) -> HeadOutput:
         hidden = self.box_head(regions.pooled())
         return self.box_predictor(hidden, hidden, regions.boxes)

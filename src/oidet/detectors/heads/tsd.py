@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from oidet.detectors.heads.base import Guess, Head, Predictor, Regions, Wanted
+from oidet.detectors.heads.base import Head, HeadOutput, HeadTargets, Predictor, Regions
 from oidet.detectors.losses.base import ClassLoss
 from oidet.detectors.ops.deformable_pool import deformable_pool
 from oidet.detectors.ops.feature_table import FeatureTable
@@ -45,18 +45,20 @@ class TSD(Head):
         if (bias := self.predictor.cls_score.bias) is not None:
             bias.data += loss.bias
 
-    def forward(self, regions: Regions) -> Guess:
+    def forward(self, regions: Regions) -> HeadOutput:
         regions = regions._replace(table=regions.table or FeatureTable(regions.features))
         return self._disentangled(regions, regions.pooled().flatten(1))
 
-    def losses(self, regions: Regions, wanted: Wanted) -> dict[str, Tensor]:
+    def losses(self, regions: Regions, wanted: HeadTargets) -> dict[str, Tensor]:
         pooled = regions.pooled().flatten(1)
         hidden = self.sibling_head(pooled)
         sibling = self.sibling(hidden, hidden, regions.boxes)
         own = self._disentangled(regions, pooled)
         return self.rivalry(own, sibling, wanted, len(regions.boxes))
 
-    def rivalry(self, own: Guess, sibling: Guess, wanted: Wanted, images: int) -> dict[str, Tensor]:
+    def rivalry(
+        self, own: HeadOutput, sibling: HeadOutput, wanted: HeadTargets, images: int
+    ) -> dict[str, Tensor]:
         """Both guesses' losses, and the two margins. The probability of a region's label is taken
         as exp(-loss), which it is under softmax, and which exists under any other loss."""
         classes = [wanted.class_losses(guess) for guess in (own, sibling)]
@@ -80,7 +82,7 @@ class TSD(Head):
             "box_margin": shortfall(ious[0], ious[1], is_object),
         }
 
-    def _disentangled(self, regions: Regions, pooled: Tensor) -> Guess:
+    def _disentangled(self, regions: Regions, pooled: Tensor) -> HeadOutput:
         assert regions.table
         pool = partial(deformable_pool, regions.table, regions.strides, regions.boxes)
         hidden = self.offset_features(pooled)
@@ -97,7 +99,7 @@ def shifted(boxes: Tensor, offsets: Tensor) -> Tensor:
     return boxes + (UNIT * offsets * (boxes[:, 2:] - boxes[:, :2])).repeat(1, 2)
 
 
-def _iou(guess: Guess, wanted: Wanted) -> Tensor:
+def _iou(guess: HeadOutput, wanted: HeadTargets) -> Tensor:
     refined = decode(wanted.own_deltas(guess), guess.origins, SCALED, None)
     return overlaps(refined[:, None], wanted.boxes[:, None]).flatten()
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from oidet.detectors.backbones.base import Backbone
 from oidet.detectors.backbones.pyramid import Deepest, Pyramid
-from oidet.detectors.heads.base import HEADS, Head, Predictor, Regions, Wanted, delta_column
+from oidet.detectors.heads.base import HEADS, Head, HeadTargets, Predictor, Regions, delta_column
 from oidet.detectors.inputs import Images, InputSize, Normalise, Targets
 from oidet.detectors.losses.base import LOSSES, Assigned, ClassLoss
 from oidet.detectors.networks.base import Network, rows_by_class
@@ -115,7 +115,7 @@ class FasterRCNN(Network):
         weights = sharing.weights((box != IGNORED).sum(dim=1))
         rois = pick(torch.cat([targets.boxes, proposals], dim=1), index)
         truth = pick(targets.boxes, box).flatten(0, 1)
-        wanted = Wanted(
+        wanted = HeadTargets(
             self.loss, self.loss.columns(targets), Assigned.of(box, targets), truth, weights
         )
         regions = Regions(features, self.backbone.strides[:-1], rois, table, deepest)

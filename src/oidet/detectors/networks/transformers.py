@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import resize
 
+from oidet.detectors.hub import MASKED, Architecture
 from oidet.detectors.inputs import Images, InputSize, Normalise, Targets
-from oidet.detectors.io.hub import MASKED, Architecture
 from oidet.detectors.networks.base import Network
 from oidet.detectors.ops.geometry import area, intersections, overlaps
 from oidet.detectors.ops.selection import Found, top

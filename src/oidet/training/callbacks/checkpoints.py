@@ -9,7 +9,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from oidet.atomic import replacing, write_text
+from oidet.files import replacing, write_text
 from oidet.training.loggers.history import History
 
 log = logging.getLogger(__name__)
@@ -31,10 +31,10 @@ class Checkpoints(pl.callbacks.Checkpoint):
         self.saved_step, self.saved_at = trainer.global_step, time.monotonic()
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: Any, optimizer: Any) -> None:
-        pl_module.ledger.votes["save"] = time.monotonic() - self.saved_at >= 60 * self.minutes
+        pl_module.loss_log.votes["save"] = time.monotonic() - self.saved_at >= 60 * self.minutes
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
-        if pl_module.ledger.tally["save"] or trainer.is_last_batch:
+        if pl_module.loss_log.tally["save"] or trainer.is_last_batch:
             self.save(trainer)
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 import pytorch_lightning as pl
 from torch.optim import Optimizer
 
-from oidet.training.ranks import Halted, from_all_ranks
-from oidet.training.schedule import StepSchedule
+from oidet.training.distributed.ranks import Halted, from_all_ranks
+from oidet.training.optimization import StepSchedule
 
 
 class ExactResume(pl.Callback):

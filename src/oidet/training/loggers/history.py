@@ -7,8 +7,8 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
-from oidet.atomic import write_text
-from oidet.formats.json_file import read_json_lines
+from oidet.files import write_text
+from oidet.tables.text_files import read_json_lines
 
 
 class History(Logger):

@@ -11,7 +11,7 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
-from oidet.atomic import write_text
+from oidet.files import write_text
 
 log = logging.getLogger(__name__)
 

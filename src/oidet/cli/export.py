@@ -1,0 +1,76 @@
+"""`oidet export`."""
+
+import logging
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from oidet.cli.options import WEIGHTS_HELP, add_trust
+from oidet.errors import InputError
+from oidet.files import require_writable
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from oidet.detectors.sources import Photo
+    from oidet.weights.checkpoint import Checkpoint
+log = logging.getLogger(__name__)
+
+
+def export_command(arguments: list[str]) -> None:
+    parser = ArgumentParser(
+        "oidet export", description="Write a model as ONNX, or as a light checkpoint for sharing."
+    )
+    add = parser.add_argument
+    add("checkpoint", help=WEIGHTS_HELP)
+    add("--out", type=Path, metavar="FILE", help="FILE.onnx or FILE.ckpt; default: ONNX beside it")
+    add("--score-threshold", type=float, help="default: the checkpoint's")
+    add(
+        "--check", type=Path, nargs="+", metavar="PHOTOS", help="compare ONNX with PyTorch on these"
+    )
+    add_trust(parser)
+    args = parser.parse_args(arguments)
+
+    from oidet.weights.checkpoint import Checkpoint, is_name, save_light
+
+    source = Path(args.checkpoint)
+    if is_name(args.checkpoint) and not args.out:
+        raise InputError("Give --out FILE.onnx or --out FILE.ckpt.")
+    out = args.out or source.with_suffix(".onnx")
+    light = out.suffix.lower() == ".ckpt"
+    if light and args.check:
+        raise InputError("--check is for ONNX. A light checkpoint has the very same weights.")
+    require_writable(out, source, *source.glob("checkpoints/*"), source / "last.ckpt")
+    saved = Checkpoint.open(args.checkpoint)
+    if light:
+        save_light(saved, out, args.score_threshold)
+    else:
+        _write_onnx(saved, out, args)
+    log.info("Wrote %s (%.1f MB).", out, out.stat().st_size / 1e6)
+
+
+def _write_onnx(saved: "Checkpoint", out: Path, args: Namespace) -> None:
+    from oidet.detectors.sources import gather
+    from oidet.weights.onnx import export
+
+    photos = map(_pixels, gather(args.check)[0]) if args.check else None
+    if saved.about["test"]["soft_nms"] or saved.about["test"]["flip"]:
+        log.warning("The ONNX graph uses plain NMS on one view: no soft-NMS, no flip averaging.")
+    detector = saved.detector(trust_code=args.trust_code, score_threshold=args.score_threshold)
+    difference = export(detector, out, photos)
+    if not difference.in_pytorch:
+        log.warning(
+            "The graph runs, but the model finds nothing in the pictures that it was checked on. "
+            "To compare detections, give --check with photos of its classes."
+        )
+    else:
+        log.log(logging.INFO if difference.share == 1 else logging.WARNING, "%s", difference)
+
+
+def _pixels(photo: "Photo") -> "np.ndarray":
+    from oidet.photos.decoding import reason
+
+    try:
+        return photo.load(True)
+    except OSError as error:
+        raise InputError(f"--check cannot read {photo.name}: {reason(error)}.") from None

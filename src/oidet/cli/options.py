@@ -1,0 +1,10 @@
+"""The arguments that several commands have."""
+
+from argparse import ArgumentParser
+
+WEIGHTS_HELP = "a checkpoint, a run directory, hf:NAME, or the name of a published experiment"
+
+
+def add_trust(parser: ArgumentParser) -> None:
+    about = "let the checkpoint import and run the user's classes that it was trained with"
+    parser.add_argument("--trust-code", action="store_true", help=about)

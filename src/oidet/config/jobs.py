@@ -1,0 +1,258 @@
+"""Running one job from its settings, on this process and on the further ranks that it starts."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import yaml
+from pytorch_lightning.loggers import Logger
+
+from oidet import parts
+from oidet.config import JOB_CONFIG, LEADER
+from oidet.config.assembly import Assembly
+from oidet.config.dataset import dataset_of
+from oidet.config.evaluation import adopt_dataset
+from oidet.config.factories import Maker, is_factory
+from oidet.config.files import CONF
+from oidet.config.settings import Settings
+from oidet.config.usage import used
+from oidet.console import show_messages
+from oidet.detectors.detector import TEST_TIME
+from oidet.errors import InputError, some
+from oidet.run_directory import RunDirectory
+from oidet.runs.evaluate import data_identity, evaluate
+from oidet.runs.identity import folder_for, identity, role_of
+from oidet.runs.job import Job
+from oidet.runs.pooling import record_job
+from oidet.runs.resuming import WEIGHTS, begun_with
+from oidet.runs.train import Training, train
+from oidet.schema.keys import Config, leaves, lookup, merged, nested
+from oidet.schema.setting import Role
+from oidet.training.data import DetectionData
+from oidet.training.distributed import lifeline
+from oidet.training.distributed.failures import job_scope
+from oidet.training.distributed.hardware import Hardware
+from oidet.training.distributed.launchers import Launch
+from oidet.training.distributed.ranks import Halted, Stopped
+from oidet.training.loggers.wandb import SafeWandb
+from oidet.training.module import DetectionModule
+from oidet.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+def run(settings: Settings) -> Config:
+    """Train or evaluate, and return the content of `metrics.json`."""
+    drop_advice()
+    launch = Launch.detect()
+    leader = JOB_CONFIG not in os.environ and not (launch and launch.rank)
+    show_messages(logging.INFO if leader else logging.ERROR)
+    announce(settings)
+    if leader and settings.get("sweep"):
+        record_job(settings.values)
+    with job_scope(launch):
+        if settings.command == "eval":
+            return _evaluate(settings)
+        job, training = training_job(settings)
+        lifeline.hold(launch)
+        return train(job, training())
+
+
+def join(objects: Config | None = None) -> None:
+    """Be one of the further ranks of the job that rank 0 has started, and then exit."""
+    lifeline.follow_parent(int(os.environ[LEADER]))
+    # Rank 0 reports what all ranks stop for. If this one failed, Lightning would kill it first.
+    with suppress(Halted, Stopped):
+        run(Settings.from_json(os.environ[JOB_CONFIG], objects or {}))
+    sys.stdout.flush()
+    os._exit(0)  # before rank 0 ends, which would look like its death
+
+
+def announce(settings: Settings) -> None:
+    if recipe := settings.choices.get("recipe"):
+        why = f", {settings.why_recipe}" if settings.why_recipe else ""
+        log.info("Using recipe=%s%s.", recipe, why)
+    for warning in settings.warnings:
+        log.warning("%s", warning)
+    if settings.departures:
+        log.info(
+            "The published figure is not for this run, which has another %s.",
+            some(settings.departures),
+        )
+
+
+def training_job(settings: Settings) -> tuple[Job, Callable[[], Training]]:
+    """Finds the parts and the run directory. The function then indexes the data and builds the
+    model."""
+    hardware = Hardware.settle(settings["trainer"])
+    assembly = Assembly(settings, hardware.spare_cores)
+    model, data = assembly.model.network.kind, assembly.data
+    model_name = parts.short_name(model) or model.__name__
+    names = data.dataset.name, model_name, parts.label(data.sampler)
+    run = _run_directory(settings, settings.values, names)
+    earlier = begun_with(run)
+    assembly.settle(earlier)
+    if settings["trainer.precision"] == "auto":
+        hardware = hardware.at(lookup(earlier, "trainer.precision", "auto"))
+    settings["trainer.precision"] = hardware.arguments["precision"]
+    job = _job(settings, run, hardware, names)
+
+    def build() -> Training:
+        module, data = assembly.build()
+        start = partial(assembly.load_initial_weights, module)
+        decisive, sources = _decisive(settings, assembly.scaled)
+        minutes, scale = settings["checkpoint_minutes"], settings["resume_lr_scale"]
+        return Training(module, data, start, decisive, sources, minutes, scale)
+
+    return job, build
+
+
+def _decisive(settings: Settings, scaled: Config) -> tuple[Config, dict[str, str]]:
+    """The settings that must be the same for a resume, and where the initial weights are."""
+    values = used(settings) | scaled
+    if settings["init_from"]:
+        values.pop("model.backbone_weights", None)
+    if settings.replaced("model"):  # whose name only chooses the recipe's files
+        values.pop("model.name", None)
+    sources = {key: values[key] for key in WEIGHTS if values.get(key)}
+    if weights := values.get("model.backbone_weights"):  # a copy in another place is as good
+        values["model.backbone_weights"] = Path(weights).name
+    own = identity(merged({}, *map(nested, values, values.values())))
+    decisive = {k: v for k, v in leaves(own) if role_of(k) is Role.RESULT and v != {}}
+    return decisive, sources
+
+
+def _evaluate(settings: Settings) -> Config:
+    hardware = Hardware.settle(settings["trainer"])
+    checkpoint = Checkpoint.open(settings["checkpoint"])
+    if JOB_CONFIG not in os.environ:  # rank 0 has done this for the ranks that it starts
+        adopt_dataset(settings, checkpoint)
+    dataset, workers = dataset_of(settings), settings["workers"]
+    photos_only = settings["submission"] or dataset.lacks_boxes
+    if dataset.lacks_boxes:
+        log.info(
+            "The split %s has no file of boxes, so it gets predictions only.", dataset.val_split
+        )
+    data = DetectionData(
+        dataset,
+        global_batch=settings["micro_batch"],
+        micro_batch=settings["micro_batch"],
+        group_of=checkpoint.about.get("supervision", {}).get("group_of", "keep"),
+        workers=hardware.spare_cores if workers is None else workers,
+        limit_val_batches=settings["trainer.limit_val_batches"],
+        validation_loss=settings["validation_loss"] and not photos_only,
+        photos_only=photos_only,
+    )
+    changes = {key: settings[f"model.{key}"] for key in TEST_TIME}
+    detector = checkpoint.detector(trust_code=settings["trust_code"], **changes)
+    module = DetectionModule(detector, norcal=settings["model.norcal"])
+    lifeline.hold(hardware.launch)
+    data.open(detector, training=False)
+    names = dataset.name, checkpoint.model_name, "eval"
+    # Other weights under the same name, or other data in the same place, get a new run directory.
+    settings["weights"] = checkpoint.digest()
+    run = _run_directory(settings, settings.values | {"data": data_identity(data)}, names)
+    return evaluate(
+        _job(settings, run, hardware, names, detector.network), checkpoint, module, data
+    )
+
+
+def _run_directory(settings: Settings, named_after: Config, names: tuple[str, ...]) -> RunDirectory:
+    if settings["run_dir"] is None:
+        folder = folder_for(named_after, f"runs/{'-'.join(names)}")
+        is_source = str(folder.resolve()) == settings.source
+        settings["run_dir"] = f"{folder}-again" if is_source else str(folder)
+    return RunDirectory(Path(settings["run_dir"]).expanduser())
+
+
+def _job(
+    settings: Settings,
+    run: RunDirectory,
+    hardware: Hardware,
+    names: tuple[str, ...],
+    *loaded: object,
+) -> Job:
+    if settings.departures:
+        settings["published"] = None
+    config, published = settings.values, settings.get("published")
+    os.environ[JOB_CONFIG], os.environ[LEADER] = settings.to_json(), str(os.getpid())
+    own = {"oidet": f"{version('oidet')} ({parts.package_digest('oidet')})"}
+    code = own | parts.code_digest([identity(config, by_content=False), parts.describe(loaded)])
+    watchers = callbacks_of(settings), loggers_of(settings, run.path, *names)
+    accepts = bool(settings.get("accept_changed_photos"))
+    figure = published if published and "mAP" in published else None
+    return Job(run, config, settings.invocation, code, hardware, *watchers, figure, accepts)
+
+
+def drop_advice() -> None:
+    """Silence Lightning on matters that oidet has settled."""
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+        warnings.filterwarnings("ignore", category=FutureWarning, module=name)
+    # These say what a user has asked to measure, and which of the ranks has died.
+    for name in ("pytorch_lightning.profilers", "lightning_fabric.strategies.launchers"):
+        logging.getLogger(name).setLevel(logging.INFO)
+    for advice in (
+        "overridden `transfer_batch_to_device`",
+        "is smaller than the logging interval",
+        "exists and is not empty",
+        "`broadcast_buffers` is deprecated",  # its successor is too new
+        "GPU available but not used",
+        "The `srun` command is available",
+    ):
+        warnings.filterwarnings("ignore", f".*{advice}")
+
+
+def callbacks_of(settings: Settings) -> list[pl.Callback]:
+    keys = [f"callbacks.{name}" for name, node in settings["callbacks"].items() if node]
+    made = [Maker.of(settings, key, pl.Callback)() for key in keys]
+    return made + _listed(settings, "callbacks", pl.Callback)
+
+
+def loggers_of(
+    settings: Settings, folder: Path, dataset: str, model: str, kind: str
+) -> list[Logger]:
+    if settings.given("logger") is not None:
+        return _listed(settings, "logger", Logger, save_dir=str(folder))
+    if settings.replaced("logger"):
+        try:
+            return [Maker.of(settings, "logger", Logger, offered={"save_dir": str(folder)})()]
+        except ImportError as error:
+            raise InputError(f"The logger needs a package that is missing: {error}") from None
+    if settings.part("logger") == "local":
+        return []
+    sweep, seed = settings.get("sweep") or {}, settings.get("seed")
+    tags, entity = settings["logger.tags"], settings["logger.entity"]
+    labels = {
+        "project": str(settings["logger.project"]),
+        "entity": None if entity is None else str(entity),
+        "tags": [str(tag) for tag in (tags if isinstance(tags, list) else [tags])],
+        "group": str(settings["logger.group"] or sweep.get("name") or f"{dataset}-{model}"),
+        "name": sweep.get("job") or (kind if seed is None else f"{kind} seed={seed}"),
+        "job_type": kind,
+    }
+    return [SafeWandb(str(folder), published_figures(model, dataset), **labels)]
+
+
+def published_figures(model: str, dataset: str) -> dict[str, float]:
+    """MMDetection's mAP by sampler, from the experiments' configs."""
+    prefix = f"{model}_{dataset.removeprefix('oi_')}_"
+    return {
+        path.stem.removeprefix(prefix): yaml.safe_load(path.read_text())["published"]["mAP"]
+        for path in sorted((CONF / "experiment").glob(f"{prefix}*.yaml"))
+    }
+
+
+def _listed(settings: Settings, key: str, base: type, **offered: Any) -> list[Any]:
+    """The one or several objects, or classes, that were given in Python."""
+    given = settings.given(key) or []
+    each = given if isinstance(given, list | tuple) else [given]
+    return [Maker(key, partial(x) if is_factory(x) else x, base, offered)() for x in each]

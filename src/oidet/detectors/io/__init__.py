@@ -1,1 +1,0 @@
-"""Reading and writing weights: checkpoints, other projects' files and ONNX."""

@@ -1,0 +1,1 @@
+"""Fetching Open Images, whole or in part."""

@@ -1,0 +1,1 @@
+"""Files of predictions: reading, writing, scoring and fusing them. No torch."""

@@ -1,0 +1,222 @@
+"""Predictions: Google's CSV, tables in pixels, Kaggle's submission and COCO's results."""
+
+import csv
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise, repeat
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from oidet.annotations import Annotations, Detections
+from oidet.classes import Classes
+from oidet.data.image_names import ImageNames
+from oidet.errors import InputError, some
+from oidet.files import replacing
+from oidet.predictions import coco_results
+from oidet.predictions.coco_results import Results
+from oidet.ragged import offsets_of, sorting
+from oidet.tables import columns, escapes, pixels
+from oidet.tables.columns import CORNERS, IMAGE, LABEL, SCORE
+from oidet.tables.reader import Column, Source, Table, read_table
+
+log = logging.getLogger(__name__)
+
+PredictionSource: TypeAlias = "Source | list[Mapping[str, Any]]"
+_STRING = Column("PredictionString", may_be_empty=True, parts=(LABEL, SCORE, *CORNERS))
+LAYOUTS = (IMAGE, LABEL, SCORE, *CORNERS, *pixels.SIZE), (IMAGE, _STRING)
+KAGGLE_HINT = (
+    ". A Kaggle submission's order is Label Score XMin YMin XMax YMax, not the annotation files' "
+    "XMin XMax YMin YMax"
+)
+_SIZE_REMEDY = (
+    "Give the photo's width and height as columns of the predictions or of the boxes, or give "
+    "the photos with --photos"
+)
+
+
+def read_prediction_table(source: PredictionSource) -> Table:
+    try:
+        return _read(source)
+    except MemoryError:
+        name = source if isinstance(source, str | PathLike) else "The table of predictions"
+        raise InputError(
+            f"{name} does not fit in memory, where a million predictions take about 50 MB. Use a "
+            "machine with more memory, or leave out the predictions with the lowest scores."
+        ) from None
+
+
+def _read(source: PredictionSource) -> Table:
+    if isinstance(source, list):
+        return coco_results.parse_results(source, "predictions")
+    if isinstance(source, str | PathLike) and coco_results.is_json(Path(source)):
+        return coco_results.read_results(Path(source))
+    return read_table(source, "predictions", *LAYOUTS)
+
+
+def has_pixels(table: Table) -> bool:
+    return isinstance(table, Results) or pixels.in_pixels(table)
+
+
+def detections_in(table: Table, truth: Annotations, *, all_classes_known: bool) -> Detections:
+    """Predictions on the images and classes of `truth`. Those left out are counted in a warning."""
+    if isinstance(table, Results):
+        table = coco_results.result_classes(table, truth.classes)
+    if not (scaled := has_pixels(table)):
+        columns.require_fractions(table)
+    corners = columns.corners_of(table, order_hint=KAGGLE_HINT * bool(table.counts))
+    label = columns.class_indices(table, truth.classes, strict=all_classes_known)
+    index = _image_indices(table, truth)
+    if scaled:
+        table.numbers["corners"] = corners.T
+        pixels.to_fractions(table, _sizes(table, truth, index), _SIZE_REMEDY)
+    image = table.text[IMAGE.name].looked_up(index)
+    detections = Detections(image, label, table.numbers[SCORE.name], corners)
+    if not len(image):
+        log.warning("%s has no predictions.", table.name)
+        return detections
+    if (label < 0).any():
+        strangers = [v for v in table.text[LABEL.name].values if not truth.classes.candidates(v)]
+        if (label < 0).all():
+            raise table.refusal(
+                0,
+                f"unknown class {strangers[0]!r}, and no class in common with the boxes. If one "
+                "file has ids and the other names, give the class list too",
+            )
+        ignored = f"{(label < 0).sum():,} predictions of classes that the annotations never mention"
+        log.warning("Ignored %s: %s.", ignored, some(strangers))
+    usable = (image >= 0) & (label >= 0)
+    return detections if usable.all() else detections.take(usable)
+
+
+def _sizes(table: Table, truth: Annotations, index: np.ndarray) -> np.ndarray:
+    """The table's own sizes come first, since its photos may have been resized."""
+    sizes = pixels.stated_sizes(table)
+    lacking = ~(sizes > 0).all(axis=1)
+    if len(truth.sizes):
+        sizes[lacking] = truth.sizes[index[lacking]]
+    sizes[index < 0] = np.inf  # these are left out, whatever their size
+    return sizes
+
+
+def _image_indices(table: Table, truth: Annotations) -> np.ndarray:
+    """The index of each of the table's distinct images, or -1."""
+    text = table.text[IMAGE.name]
+    columns.image_ids(table)
+    try:
+        index = _locate(table, ImageNames(truth))
+    except InputError as error:
+        raise InputError(f"{table.name}: {error}.") from None
+    if (uses := np.bincount(index[index >= 0], minlength=1)).max() > 1:
+        one, other = np.flatnonzero(index == uses.argmax())[:2]
+        cause = f"{text.values[one]} and {text.values[other]} would both be the image "
+        raise table.refusal(text.first_row(other), cause + truth.file(uses.argmax()))
+    if len(unknown := np.flatnonzero(index < 0)):
+        columns.refuse_respelt_ids(table, unknown, truth.ids)
+        if len(unknown) == len(index):
+            raise InputError(
+                f"{table.name} has no image in common with the boxes: it has ids such as "
+                f"{text.values[0]}, and they have {truth.image_id(0)}. Is it the same split?"
+            )
+        rows = np.count_nonzero(text.looked_up(index < 0))
+        ignored = f"{rows:,} predictions for {len(unknown):,} unknown images"
+        log.warning("Ignored %s: %s.", ignored, some((text.values[i] for i in unknown), 3))
+    return index
+
+
+def _locate(table: Table, names: ImageNames) -> np.ndarray:
+    """An id may be a photo's name or a COCO dataset's number for it. In results it is the number
+    and in a table the name, unless only the other reading fits."""
+    values, has_ids = table.text[IMAGE.name].values, bool(len(names.truth.source_ids))
+    if isinstance(table, Results) and not table.has_files:
+        numbered = names.by_source_id(values)
+        if has_ids and (numbered >= 0).any():
+            return numbered
+        return np.where(numbered >= 0, numbered, names.by_name(values))
+    named = names.by_name(values)
+    if not has_ids or ((numbered := names.by_source_id(values)) < 0).any():
+        return named
+    if (named < 0).any():
+        return numbered
+    if (named != numbered).any():
+        log.warning(
+            "%s: the image ids are read as the photos' names, though they would also fit the "
+            "dataset's own ids. If they are those, give the predictions as COCO results.",
+            table.name,
+        )
+    return named
+
+
+def as_table(detections: Detections, ids: Sequence[str], classes: Classes) -> pa.Table:
+    xmin, ymin, xmax, ymax = detections.corners.T
+    return pa.table({
+        "ImageID": pa.array(ids, pa.string()).take(detections.image),
+        "LabelName": pa.array(classes.ids, pa.string()).take(detections.label),
+        "Score": detections.score,
+        "XMin": xmin, "XMax": xmax, "YMin": ymin, "YMax": ymax,
+    })  # fmt: skip
+
+
+def write_csv(path: Path, detections: Detections, ids: Sequence[str], classes: Classes) -> None:
+    write_table(path, as_table(detections, ids, classes))
+
+
+def write_table(path: Path, table: pa.Table) -> None:
+    texts = (column.unique() for column in table.columns if pa.types.is_string(column.type))
+    values = [value for text in texts for value in text.drop_null().to_pylist()]
+    write_tables(path, table.column_names, [table], values)
+
+
+def write_tables(
+    path: Path, header: Sequence[str], tables: Iterable[pa.Table], texts: Sequence[str]
+) -> None:
+    """`texts` are all that the text columns hold. They are quoted only if one needs it."""
+    quoting = "needed" if set("".join(texts)) & set(',"\r\n') else "none"
+    if any(map(escapes.is_harmful, texts)):
+        tables = map(escapes.harmless, tables)
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(",".join(header).encode() + b"\n")
+        options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting)
+        for table in tables:
+            pyarrow.csv.write_csv(table, file, options)
+
+
+def write_kaggle(
+    path: Path, detections: Detections, ids: Sequence[str], classes: Classes, *, expand: bool
+) -> None:
+    """A row for every image. With `expand`, each detection is repeated for its ancestors."""
+    ordered = detections.take(sorting(detections.image))
+    write_kaggle_parts(path, [ordered], ids, classes, expand=expand)
+
+
+def write_kaggle_parts(
+    path: Path,
+    parts: Iterable[Detections],
+    ids: Sequence[str],
+    classes: Classes,
+    *,
+    expand: bool = False,
+) -> None:
+    """Like `write_kaggle`, from runs of whole images in their order."""
+    words = ["_".join(class_id.split()) for class_id in classes.ids]
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow([IMAGE.name, _STRING.name])
+        for image_id, found in zip(ids, _by_image(parts, len(ids)), strict=True):
+            _, label, score, corners = found.with_ancestors(classes) if expand else found
+            rows = zip(label.tolist(), score.tolist(), corners.tolist(), strict=True)
+            cells = (f"{words[c]} {s} {b[0]} {b[1]} {b[2]} {b[3]}" for c, s, b in rows)
+            writer.writerow([image_id, " ".join(cells)])
+
+
+def _by_image(parts: Iterable[Detections], images: int) -> Iterator[Detections]:
+    done = 0
+    for part in parts:
+        offsets = offsets_of(part.image - done, 0).tolist()
+        yield from (part.take(slice(*rows)) for rows in pairwise(offsets))
+        done += len(offsets) - 1
+    yield from repeat(Detections.join([]), images - done)

@@ -1,0 +1,1 @@
+"""Delimited text and small text files, as people save them."""

@@ -1,0 +1,299 @@
+"""The one reader for tables: files, DataFrames and mappings of arrays, with columns found by name.
+
+The path that a clean file takes calls neither `pyarrow.array` nor `to_numpy`. Both import pandas,
+which would be a quarter of the time that `oidet score` needs.
+"""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, reduce
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from oidet.errors import InputError
+from oidet.tables import delimited
+from oidet.tables.cells import COUNTS, BadCell, Column, from_text, unpacked
+from oidet.tables.collector import Collector, Text
+from oidet.tables.delimited import Delimited
+from oidet.threads import prefetched
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+log = logging.getLogger(__name__)
+
+Source: TypeAlias = "str | PathLike[str] | pd.DataFrame | Mapping[str, Any]"
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    text: dict[str, Text]
+    numbers: dict[str, np.ndarray]
+    """Finite float64."""
+    file: Delimited | None = None
+    counts: list[np.ndarray] = field(default_factory=list)
+    """Where a column has `parts`: for each block, how many rows each of the file's rows became."""
+    skipped: int = 0
+    """Where this is a piece of a file: the file's data rows before it."""
+
+    def refusal(self, row: int | np.integer, cause: str) -> InputError:
+        """An error about a data row, numbered as an editor would; by position if in memory."""
+        if self.counts:
+            row = np.searchsorted(np.concatenate(self.counts).cumsum(), row, side="right")
+        number = self.file.line_of(self.skipped + int(row)) if self.file else row
+        return InputError(f"{self.name}, row {number}: {cause}.")
+
+    def finite(self, values: np.ndarray, column: Column) -> np.ndarray:
+        if not (finite := np.isfinite(values)).all():
+            row = finite.argmin()
+            state = "NaN or missing" if np.isnan(values[row]) else "infinite"
+            raise self.refusal(row, f"{column.name} is {state}")
+        return values
+
+
+def read_table(
+    source: Source, what: str, *layouts: Sequence[Column], header_optional: bool = False
+) -> Table:
+    """Read the first of `layouts` that fits. `what` names the table where it has no path.
+
+    A file without a header, where that is allowed, has its columns in the layout's order.
+    """
+    file, blocks = None, 1
+    if isinstance(source, str | PathLike):
+        name = str(source)
+        file, columns = _open(Path(source), layouts, header_optional)
+        batches = _file_batches(file, columns) if file else iter(())
+        blocks += Path(source).stat().st_size // delimited.BLOCK_BYTES
+    else:
+        name, header = what, [str(key) for key in source]
+        if not header:  # no columns and no rows, as from pandas.DataFrame([])
+            source = {column.name: [] for column in layouts[0]}
+        found = _locate(name, [str(key) for key in source], layouts)
+        if found is None:
+            raise _no_header(name, [header], layouts)
+        columns, batches = found, _memory_batches(name, source, found)
+    table = Table(name, {}, {}, file)
+    _collect(table, list(columns.values()), batches, blocks)
+    if file:
+        _warn_if_cut(file, columns)
+    return table
+
+
+def table_pieces(path: Path, *layouts: Sequence[Column]) -> Iterator[Table]:
+    """Like `read_table`, as consecutive tables of a few megabytes each."""
+    file, columns = _open(path, layouts, header_optional=False)
+    if not file:
+        return
+    batches, done = _file_batches(file, columns), 0
+    while True:
+        table = Table(str(path), {}, {}, file, skipped=done)
+        if not _collect(table, list(columns.values()), islice(batches, 1), 1):
+            return _warn_if_cut(file, columns)
+        done += sum(map(len, table.counts)) or len(next(iter(table.text.values())).codes)
+        yield table
+
+
+def _warn_if_cut(file: Delimited, columns: dict[int, Column]) -> None:
+    last = columns.get(len(file.header) - 1)
+    could_be_cut = last and last.required and (last.number or last.may_be_empty)
+    if could_be_cut and not file.ends_with_line_break():
+        log.warning(
+            "%s: the last row has no line break; check that it is not truncated.", file.path
+        )
+
+
+def _collect(
+    table: Table, columns: list[Column], batches: Iterator[dict[str, pa.Array]], blocks: int
+) -> bool:
+    """Fill `table`, and say whether there was a batch."""
+    stacks: dict[str, list[Column]] = {}
+    for column in (part for whole in columns for part in whole.parts or [whole]):
+        stacks.setdefault(column.stack or column.name, []).append(column)
+    collectors = {name: Collector(len(stack), blocks) for name, stack in stacks.items()}
+    batch = None
+    try:
+        for batch in batches:
+            if COUNTS in batch:
+                table.counts.append(np.from_dlpack(batch[COUNTS]))
+            for name, stack in stacks.items():
+                collectors[name].append([batch[column.name] for column in stack])
+    except BadCell as bad:
+        before = sum(map(len, table.counts)) or next(iter(collectors.values())).length
+        raise replace(table, counts=[]).refusal(before + bad.row, bad.cause) from None
+    for name, stack in stacks.items():
+        if stack[0].number:
+            numbers = collectors[name].numbers()
+            for values, column in zip(numbers, stack, strict=True):
+                if column.may_be_empty:
+                    values[np.isnan(values)] = 0
+                table.finite(values, column)
+            table.numbers[name] = numbers if stack[0].stack else numbers[0]
+        else:
+            text = table.text[name] = collectors[name].text()
+            if not stack[0].may_be_empty and "" in text.values:
+                raise table.refusal(text.first_row(text.values.index("")), f"{name} is missing")
+    return batch is not None
+
+
+@lru_cache(1024)  # looking for a header tries each column's names on many lines
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _locate(
+    name: str, header: Sequence[str], layouts: Sequence[Sequence[Column]]
+) -> dict[int, Column] | None:
+    """The position of each column of the first layout that `header` satisfies, in its order."""
+    keys = [_key(cell) for cell in header]
+    for layout in layouts:
+        spelt = {
+            column: next((k for k in map(_key, (column.name, *column.aliases)) if k in keys), None)
+            for column in layout
+        }
+        if all(key or not column.required for column, key in spelt.items()):
+            for column, key in spelt.items():
+                if key and keys.count(key) > 1:
+                    raise InputError(f"{name} has two columns named {column.name}.")
+            return {keys.index(key): column for column, key in spelt.items() if key}
+    return None
+
+
+def _no_header(name: str, rows: list[list[str]], layouts: Sequence[Sequence[Column]]) -> InputError:
+    def missing(layout: Sequence[Column], row: list[str]) -> list[str]:
+        return [c.name for c in layout if c.required and not _locate(name, row, [[c]])]
+
+    wanted = " or ".join(",".join(c.name for c in layout if c.required) for layout in layouts)
+    closest = min((missing(layouts[0], row) for row in rows), key=len)
+    return InputError(f"{name} lacks the column(s) {', '.join(closest)}. Expected: {wanted}.")
+
+
+def _open(
+    path: Path, layouts: Sequence[Sequence[Column]], header_optional: bool
+) -> tuple[Delimited | None, dict[int, Column]]:
+    lines = delimited.first_lines(path)
+    if not "".join(lines).strip("\ufeff \t\r\n"):
+        if path.stat().st_size >= 1 << 20:
+            raise InputError(f"{path} is not a table: its first megabyte has no header.")
+        return None, dict(enumerate(layouts[0]))
+    file = delimited.with_header(path, lines, lambda row: bool(_locate(str(path), row, layouts)))
+    if file:
+        return file, _locate(str(path), file.header, layouts) or {}
+    if not header_optional:
+        rows = [delimited.cells_of(line, d) for line in lines[:10] for d in delimited.DELIMITERS]
+        raise _no_header(str(path), rows, layouts)
+    file = delimited.without_header(path, lines)
+    words = {_key(word) for column in layouts[0] for word in (column.name, *column.aliases)}
+    first = delimited.cells_of(lines[file.skipped_lines], file.delimiter)
+    if words.issuperset(map(_key, first)):  # a header after all, though not one that names each
+        file = delimited.with_header(path, lines, first.__eq__) or file
+        return file, dict(zip(range(len(first)), layouts[0], strict=False))
+    if title := "".join(lines[: file.skipped_lines]).strip("\ufeff \t\r\n,;|"):
+        log.warning("%s: taking %r as a title, not as data.", path, title)
+    return file, dict(zip(range(len(file.header)), layouts[0], strict=False))
+
+
+def _file_batches(file: Delimited, columns: dict[int, Column]) -> Iterator[dict[str, pa.Array]]:
+    return prefetched(lambda block: _unpack(_parse(file, columns, block), columns), file.blocks())
+
+
+def _unpack(batch: dict[str, pa.Array], columns: dict[int, Column]) -> dict[str, pa.Array]:
+    return reduce(unpacked, (column for column in columns.values() if column.parts), batch)
+
+
+def _parse(file: Delimited, columns: dict[int, Column], block: memoryview) -> dict[str, pa.Array]:
+    """Parse numbers directly where the block allows it, and as text to be tidied where not."""
+
+    def read(types: dict[int, pa.DataType], on_ragged: Any = None) -> dict[int, pa.Array]:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(block),
+            pyarrow.csv.ReadOptions(
+                column_names=[str(i) for i in range(len(file.header))],
+                use_threads=False,
+                block_size=len(block) + 1,
+            ),
+            pyarrow.csv.ParseOptions(delimiter=file.delimiter, invalid_row_handler=on_ragged),
+            pyarrow.csv.ConvertOptions(
+                column_types={str(i): kind for i, kind in types.items()},
+                include_columns=[str(i) for i in types],
+                null_values=[],
+            ),
+        )
+        if not _ends_in_number(file, columns):  # where it does, an open quote is no number
+            file.require_closed_quotes(bytes(block), table.num_rows)
+        pieces = {i: table[str(i)] for i in types}
+        return {
+            i: p.chunk(0) if p.num_chunks == 1 else p.combine_chunks() for i, p in pieces.items()
+        }
+
+    text = pa.dictionary(pa.int32(), pa.string())
+    with suppress(pa.ArrowInvalid):
+        cells = read({i: pa.float64() if c.number else text for i, c in columns.items()})
+        # A blank row or a repeated header fails to parse as numbers, if there are any.
+        first = min(columns)
+        if any(c.number for c in columns.values()) or {"", file.header[first]}.isdisjoint(
+            value.strip() for value in cells[first].dictionary.to_pylist()
+        ):
+            return {column.name: cells[i] for i, column in columns.items()}
+    try:
+        str(block, "utf-8")
+        cells = read(
+            dict.fromkeys(range(len(file.header)), pa.string()),
+            lambda row: "error" if row.text.strip(delimited.DELIMITERS + '"') else "skip",
+        )
+    except UnicodeDecodeError:
+        raise delimited.not_text(file.path) from None
+    except pa.ArrowInvalid as error:
+        raise _ragged(file, error) from None
+    cells = {i: delimited.trimmed(cell) for i, cell in cells.items()}
+    blank = reduce(pc.and_, (pc.equal(cell, "") for cell in cells.values()))
+    header = reduce(pc.and_, (pc.equal(cell, file.header[i]) for i, cell in cells.items()))
+    data = pc.invert(pc.or_(blank, header))  # joined files repeat their header
+    return {c.name: from_text(cells[i].filter(data), c) for i, c in columns.items()}
+
+
+def _ends_in_number(file: Delimited, columns: dict[int, Column]) -> bool:
+    last = columns.get(len(file.header) - 1)
+    return bool(last and last.number)
+
+
+def _ragged(file: Delimited, error: Exception) -> InputError:
+    width = len(file.header)
+    for line, cells in file.rows():
+        if len(cells) != width:
+            hint = "the file may be truncated"
+            if len(cells) > width:
+                hint = f"quote any value that contains {file.delimiter!r}, and remove stray ones"
+            return InputError(f"{file.path}, row {line}: {len(cells)} values, not {width}; {hint}.")
+    return InputError(f"{file.path} cannot be read as a table: {error}")
+
+
+def _memory_batches(
+    name: str, source: Any, columns: dict[int, Column]
+) -> Iterator[dict[str, pa.Array]]:
+    keys, batch = list(source), {}
+    for i, column in columns.items():
+        try:
+            values = source[keys[i]]
+            values = np.asarray(values) if hasattr(values, "__array__") else values
+            cells = pa.chunked_array([pa.array(values, from_pandas=True)]).combine_chunks()
+            if column.number and not pa.types.is_string(cells.type):
+                batch[column.name] = cells.cast(pa.float64()).fill_null(np.nan)
+            else:
+                text = pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null(""))
+                batch[column.name] = from_text(text, column)
+        except (pa.ArrowException, TypeError) as error:
+            raise InputError(f"{name}: {column.name} is not a usable column: {error}") from None
+    if len(lengths := {len(cells) for cells in batch.values()}) > 1:
+        raise InputError(f"{name}: the columns differ in length: {sorted(lengths)}.")
+    yield _unpack(batch, columns)

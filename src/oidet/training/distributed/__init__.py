@@ -1,0 +1,1 @@
+"""Devices, launchers, and how the ranks of one job start and end together."""

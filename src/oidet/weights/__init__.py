@@ -1,0 +1,1 @@
+"""Reading and writing a detector: checkpoints, other projects' files and ONNX."""

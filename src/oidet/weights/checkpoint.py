@@ -1,0 +1,297 @@
+"""Checkpoints that describe themselves.
+
+One is a Lightning checkpoint of plain values. Its `oidet` entry holds the format version, how the
+network was built and its classes, so loading needs no config, no dataset and no download. Our own
+parts are stored by name. A user's are stored by import path, and load only with `trust_code`.
+"""
+
+import hashlib
+import logging
+import zipfile
+from dataclasses import dataclass
+from difflib import get_close_matches
+from importlib.metadata import version
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from oidet import parts
+from oidet.classes import Classes
+from oidet.data.store import default_cache
+from oidet.detectors.backbones.base import BACKBONES
+from oidet.detectors.calibration import calibrate_loaded
+from oidet.detectors.detector import TEST_TIME, Detector
+from oidet.detectors.heads.base import HEADS
+from oidet.detectors.hub import PREFIX, Architecture
+from oidet.detectors.losses.base import LOSSES
+from oidet.detectors.networks.base import NETWORKS
+from oidet.detectors.networks.transformers import Transformers
+from oidet.detectors.pretrained import Damaged, misfits, read_tensors
+from oidet.errors import InputError, require_number, some
+from oidet.files import replacing
+from oidet.schema.catalogue import require
+from oidet.scoring.frequency import Frequencies
+from oidet.weights.migration import upgraded
+from oidet.weights.published import RELEASES, fetch_detector
+
+log = logging.getLogger(__name__)
+
+FORMAT = 2
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    content: dict[str, Any]
+
+    @classmethod
+    def open(cls, source: str | PathLike[str]) -> "Checkpoint":
+        """From a file, a run directory, `hf:NAME`, or the name of a published experiment."""
+        if not is_name(text := fspath(source)):
+            path = Path(text).expanduser()
+            if not path.exists() and (close := get_close_matches(text, RELEASES, 1)):
+                raise InputError(f"{path} does not exist. Did you mean the published {close[0]}?")
+            return cls.read(path)
+        if text in RELEASES:
+            return cls.read(_converted(text))
+        architecture = Architecture.read(text)
+        with torch.device("meta"):  # it is only described, so it needs no random weights
+            network = Transformers(len(architecture.classes), architecture=architecture.to_text())
+        theirs = architecture.weights(text, network.model)
+        weights = {f"network.model.{key}": tensor for key, tensor in theirs.items()}
+        return cls(Path(text), _content(describe(Detector(network, architecture.classes)), weights))
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        """`path` may be a run directory. That stands for its last checkpoint, which its figures
+        are of."""
+        if path.is_dir():
+            last = (folder / "last.ckpt" for folder in (path / "checkpoints", path))
+            if not (own := next(filter(Path.is_file, last), None)):
+                raise InputError(f"{path} is no training run: it has no checkpoints/last.ckpt.")
+            path = own
+        _verify(path)
+        content = read_tensors(path)
+        if "oidet" not in content:
+            hint = " Convert MMDetection's with `oidet import`." if "meta" in content else ""
+            raise InputError(f"{path} is not an oidet checkpoint.{hint}")
+        if (found := content["oidet"]["format"]) > FORMAT:
+            raise InputError(f"{path} has checkpoint format {found}; upgrade oidet to read it.")
+        return cls(path, upgraded(content))
+
+    @property
+    def about(self) -> dict[str, Any]:
+        return self.content["oidet"]
+
+    @property
+    def step(self) -> int:
+        return int(self.content["global_step"])
+
+    @property
+    def model_name(self) -> str:
+        return _name(self.about["network"])
+
+    @property
+    def classes(self) -> Classes:
+        return Classes.from_plain(self.about["classes"])
+
+    @property
+    def frequencies(self) -> Frequencies | None:
+        """Those of the training data, if the checkpoint comes from a run."""
+        return Frequencies(self.about["training_boxes"]) if "training_boxes" in self.about else None
+
+    @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The detector's: the running average, if the run kept one."""
+        state = self.content["state_dict"]
+        prefix = "average." if any(key.startswith("average.") for key in state) else "detector."
+        return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for tensor in self.weights.values():
+            digest.update(tensor.numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    @torch.inference_mode(False)  # a backbone's constructor may try a backward pass
+    def detector(self, *, trust_code: bool = False, **changes: Any) -> Detector:
+        """With the test-time settings in `changes` that are not None."""
+        parts.require_trust(self.about["network"], self.path, trust_code)
+        packages = (NETWORKS, BACKBONES, HEADS, LOSSES)
+        own = {k: v for x in packages for k, v in parts.own_parts(x).items()}
+        options = self.about["test"] | {k: v for k, v in changes.items() if v is not None}
+        detector = Detector(parts.rebuild(self.about["network"], own), self.classes, **options)
+        if wrong := misfits(detector.state_dict(), self.weights):
+            raise InputError(f"{self.path} no longer fits the code of {self.model_name}: {wrong}.")
+        detector.load_state_dict(self.weights)
+        detector.training_images = self.about.get("training_images")
+        detector.calibrate(self.about.get("norcal", 0))
+        return detector
+
+
+def is_name(source: str) -> bool:
+    """Whether `source` names weights that are fetched. A file or folder of that name wins."""
+    return (source.startswith(PREFIX) or source in RELEASES) and not Path(source).exists()
+
+
+def load(
+    checkpoint: str | PathLike[str],
+    device: str | None = None,
+    *,
+    score_threshold: float | None = None,
+    soft_nms: bool | None = None,
+    flip: bool | None = None,
+    norcal: float | str | None = None,
+    trust_code: bool = False,
+) -> Detector:
+    """A detector ready to `predict`, on `device` or else on a GPU if there is one.
+
+    `checkpoint` is a file, a run directory, the name of a published experiment, or `hf:NAME` for a
+    detector of the transformers library. Weights that are named are downloaded once.
+
+    `norcal` is the exponent of NorCal, which lowers the scores of frequent classes. "auto" chooses
+    it on photos of the training data, which must still be where they were.
+
+    `trust_code` lets the checkpoint import and run the user's classes that it was trained with.
+    """
+    require("model.", norcal=norcal)
+    saved = Checkpoint.open(checkpoint)
+    detector = saved.detector(
+        trust_code=trust_code, score_threshold=score_threshold, soft_nms=soft_nms, flip=flip
+    )
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        detector.to(device).eval()
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"The device {device!r} cannot be used: {error}") from None
+    if norcal is not None:
+        calibrate_loaded(detector, norcal, saved.about.get("dataset"), trust_code=trust_code)
+    return detector
+
+
+def describe(detector: Detector) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "network": parts.describe(detector.network),
+        "test": {key: getattr(detector, key) for key in TEST_TIME},
+        "predicts_ancestors": detector.predicts_ancestors,
+        "classes": detector.classes.to_plain(),
+        "training_images": detector.training_images,
+        "norcal": detector.norcal,
+    }
+
+
+def write(content: dict[str, Any], path: Path) -> None:
+    with replacing(path) as draft:
+        try:
+            torch.save(content, draft)
+        except RuntimeError:  # PyTorch hides why a write failed, so ask the system again
+            try:
+                with draft.open("ab") as file:
+                    file.write(bytes(1 << 24))
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(path)) from None
+            raise
+
+
+def save(detector: Detector, path: Path) -> None:
+    """Weights alone, as they come from outside a run."""
+    write(_content(describe(detector), detector.state_dict()), path)
+
+
+def save_light(checkpoint: Checkpoint, path: Path, score_threshold: float | None = None) -> None:
+    """For sharing: the weights that predict, without the optimiser's state or the data's paths."""
+    about = {k: v for k, v in checkpoint.about.items() if k not in ("identity", "dataset")}
+    if score_threshold is not None:
+        require_number("--score-threshold", score_threshold, 0, 1)
+        about["test"] = about["test"] | {"score_threshold": score_threshold}
+    write(_content(about, checkpoint.weights, checkpoint.step), path)
+
+
+def start_from(detector: Detector, checkpoint: Checkpoint) -> None:
+    """Take the checkpoint's weights, and its head's rows for the classes that both have."""
+    source, weights, own = checkpoint.classes, checkpoint.weights, detector.state_dict()
+    if checkpoint.model_name != _name(parts.describe(detector.network)):
+        raise InputError(f"{checkpoint.path} needs model={checkpoint.model_name}.")
+    if checkpoint.about["predicts_ancestors"] != detector.predicts_ancestors:
+        raise InputError(
+            f"{checkpoint.path} and this run must both use loss=federated, or neither."
+        )
+    # A loss's statistics are those of other data, so they start afresh.
+    weights = {k: v for k, v in weights.items() if not k.startswith("network.loss.")}
+    weights |= {k: v for k, v in own.items() if k.startswith("network.loss.")}
+    theirs = torch.from_numpy(detector.classes.indices_in(source, by_name=True)).long()
+    ours = (theirs >= 0).nonzero()[:, 0]
+    source_rows = detector.network.class_rows(len(source))
+    afresh = set()
+    for layer, rows in detector.network.class_rows(len(theirs)).items():
+        background = torch.arange(len(theirs) - len(rows), 0)
+        for key in (f"network.{layer}.weight", f"network.{layer}.bias"):
+            if key not in weights or weights[key].shape[1:] != own[key].shape[1:]:
+                continue
+            if len(weights[key]) != source_rows[layer].numel():  # as under another loss
+                weights[key] = own[key]
+                afresh.add(layer)
+            else:
+                taken = weights[key][source_rows[layer][torch.cat([theirs[ours], background])]]
+                weights[key] = own[key].clone()
+                weights[key][rows[torch.cat([ours, background])]] = taken
+    if wrong := misfits(own, weights):
+        hint = "It needs the recipe, backbone and head that it was trained with."
+        if checkpoint.path.stem in RELEASES:
+            hint = "It needs recipe=published, with that recipe's backbone and head."
+        raise InputError(f"{checkpoint.path} does not fit this model: {wrong}. {hint}")
+    detector.load_state_dict(weights)
+    if afresh:
+        log.warning("This loss has other outputs, so %s starts afresh.", some(sorted(afresh)))
+    shared = some(detector.classes.names[i] for i in ours) or "none"
+    log.info(
+        "Starting from %s, with its head for %d shared classes: %s.",
+        checkpoint.path,
+        len(ours),
+        shared,
+    )
+
+
+def _content(
+    about: dict[str, Any], weights: dict[str, torch.Tensor], step: int = 0
+) -> dict[str, Any]:
+    return {
+        "oidet": about,
+        "state_dict": {f"detector.{key}": tensor for key, tensor in weights.items()},
+        "epoch": 0,
+        "global_step": step,
+        "pytorch-lightning_version": version("pytorch-lightning"),
+    }
+
+
+def _converted(name: str) -> Path:
+    """A published experiment's checkpoint in the cache. One process makes it, and others wait."""
+    path = default_cache() / "published" / f"{name}.ckpt"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name("lock")):
+            if not path.exists():
+                save(fetch_detector(name, path.parent), path)
+                log.info("Converted %s, and kept it as %s.", name, path)
+    return path
+
+
+def _verify(path: Path) -> None:
+    """PyTorch's files are zip archives with a checksum for each tensor, which it does not read."""
+    if not zipfile.is_zipfile(path):
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            whole = archive.testzip() is None
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, EOFError):
+        whole = False
+    if not whole:
+        raise Damaged(f"{path} is damaged: its content does not match its checksums.")
+
+
+def _name(network: dict[str, Any]) -> str:
+    return network.get(parts.OURS) or network[parts.TARGET].rpartition(".")[2]

@@ -1,0 +1,196 @@
+"""A detector as one ONNX graph, from a photo of any size to its detections, and checking that graph
+beside the detector."""
+
+import json
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from oidet.boxes import paired_iou
+from oidet.detectors.detector import Detector
+from oidet.detectors.inputs import Images
+from oidet.detectors.ops.resize import resize_as_opencv
+from oidet.detectors.ops.selection import suppress
+from oidet.errors import InputError
+from oidet.files import replacing
+from oidet.parts import label
+
+FORMAT = 1
+OPSET = 18
+LEAST_SHARE = 0.5
+"""Rounding changes a few close calls. A graph with fewer matches than this is a wrong one."""
+
+
+@dataclass
+class Difference:
+    photos: int = 0
+    in_pytorch: int = 0
+    in_onnx: int = 0
+    matched: int = 0
+    score: float = 0
+    pixels: float = 0
+    """The largest differences between two detections that match."""
+
+    @property
+    def share(self) -> float:
+        """Of the detections on the side that has more, those that match."""
+        return self.matched / most if (most := max(self.in_pytorch, self.in_onnx)) else 1
+
+    def __str__(self) -> str:
+        photos = f"{self.photos:,} picture{'s' * (self.photos != 1)}"
+        return (
+            f"In {photos} PyTorch has {self.in_pytorch:,} detections and ONNX "
+            f"Runtime {self.in_onnx:,}. Of these {self.matched:,} match, within {self.score:.1g} "
+            f"in score and {self.pixels:.1g} pixels."
+        )
+
+
+class _Graph(nn.Module):
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.network, self.score_threshold = detector.network, detector.score_threshold
+
+    def forward(self, photo: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        rule = self.network.input_size
+        sides = torch._shape_as_tensor(photo)[:2].double()
+        if rule.long_side is None:
+            size = torch.tensor([rule.short_side] * 2)
+        else:
+            scale = torch.minimum(rule.long_side / sides.max(), rule.short_side / sides.min())
+            size = (sides * scale + 0.5).floor().long().clamp(min=1)
+        padding = (rule.pad_to - size % rule.pad_to) % rule.pad_to
+        traced: Any = [*size, *padding]  # tensors in place of ints keep the sizes open
+        height, width, below, right = traced
+        pixels = F.pad(resize_as_opencv(photo, height, width).float(), [0, 0, 0, right, 0, below])
+        images = Images(pixels[None], size.flip(0)[None])
+        (found,) = self.network.candidates(images, self.score_threshold)
+        boxes, scores, labels = suppress(found, self.network.nms_iou, self.network.max_detections)
+        return boxes * (sides / size).flip(0).repeat(2).float(), scores, labels
+
+
+def export(
+    detector: Detector, path: Path, photos: Iterable[np.ndarray] | None = None
+) -> Difference:
+    """The graph takes `photo`, (height, width, 3) RGB uint8, and gives `boxes` in its pixels,
+    `scores`, and `labels` that index the `class_ids` and `class_names` in its metadata.
+
+    It is then run on `photos`, or on made-up ones. A graph that fails there is not kept.
+    """
+    network = detector.network
+    if network.not_exported:
+        raise InputError(
+            f"oidet cannot write model={label(network)} as ONNX. {network.not_exported}"
+        )
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise InputError("Export needs the `onnx` extra: pip install onnx onnxruntime")
+    plain = Detector(network, detector.classes, score_threshold=detector.score_threshold).eval()
+    with replacing(path) as draft:
+        try:
+            _write(plain, draft)
+            difference = compare(plain, draft, made_up_photos() if photos is None else photos)
+        except (InputError, OSError):
+            raise
+        except Exception as error:  # the exporter and the runtime have errors of their own
+            cause = str(error).strip().partition("\n")[0][:400]
+            raise InputError(
+                f"This model cannot be exported, and nothing was written: {cause}"
+            ) from None
+        if difference.share < LEAST_SHARE:
+            raise InputError(
+                f"This model cannot be exported, and nothing was written. {difference} Its code "
+                "probably depends on the photo's size in a way that tracing does not record."
+            )
+    return difference
+
+
+def _write(detector: Detector, path: Path) -> None:
+    import onnx
+
+    example = torch.randint(256, (150, 210, 3), dtype=torch.uint8, generator=torch.Generator())
+    outputs = ["boxes", "scores", "labels"]
+    torch.onnx.register_custom_op_symbolic("aten::_upsample_bicubic2d_aa", _smooth_bicubic, OPSET)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")  # the tracer's, about constants that are meant to be
+        torch.onnx.export(
+            _Graph(detector).eval(),
+            (example,),
+            path,
+            input_names=["photo"],
+            output_names=outputs,
+            dynamic_axes={"photo": {0: "height", 1: "width"}, **{o: {0: "found"} for o in outputs}},
+            opset_version=OPSET,
+            dynamo=False,  # torchvision registers NMS and RoIAlign with the tracing exporter
+        )
+    model = onnx.load(path)
+    about = {
+        "oidet_format": FORMAT,
+        "class_ids": detector.classes.ids,
+        "class_names": detector.classes.names,
+    }
+    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in about.items()})
+    onnx.save(model, path)
+
+
+def _smooth_bicubic(graph: Any, maps: Any, size: Any, *_: Any) -> Any:
+    """Vision transformers fit their position embeddings to a photo with an antialiased bicubic
+    resize, which ONNX has and PyTorch's exporter does not know."""
+    size = graph.op("Cast", size, to_i=7)  # int64
+    leading = graph.op("Constant", value_t=torch.tensor([0, 1]))
+    sizes = graph.op("Concat", graph.op("Gather", graph.op("Shape", maps), leading), size, axis_i=0)
+    unused = graph.op("prim::Constant")
+    unused.setType(torch._C.OptionalType.ofTensor())
+    rule = {"mode_s": "cubic", "antialias_i": 1, "cubic_coeff_a_f": -0.5, "exclude_outside_i": 1}
+    return graph.op("Resize", maps, unused, unused, sizes, **rule)
+
+
+SAME_IOU, SAME_SCORE = 0.99, 1e-3
+"""Two detections of one class match if they overlap this much, and score this nearly the same."""
+
+
+def compare(detector: Detector, graph: Path, photos: Iterable[np.ndarray]) -> Difference:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(str(graph), providers=["CPUExecutionProvider"])
+    total = Difference()
+    for photo in photos:
+        sides = np.tile(photo.shape[1::-1], 2)
+        boxes, scores, labels = session.run(None, {"photo": np.ascontiguousarray(photo)})
+        own = detector.detect([detector.resize(photo)], [0])
+        own_boxes, boxes = own.corners * sides, boxes.clip(0, sides)
+        pixels = abs(own_boxes[:, None] - boxes).max(axis=2)
+        score = abs(own.score[:, None] - scores)
+        # A sliver overlaps nothing well, not even its own copy.
+        near = (paired_iou(own_boxes.T[:, :, None], boxes.T[:, None]) >= SAME_IOU) | (pixels < 0.1)
+        same = near & (score <= SAME_SCORE) & (own.label[:, None] == labels)
+        total.photos += 1
+        total.in_pytorch, total.in_onnx = total.in_pytorch + len(same), total.in_onnx + len(boxes)
+        total.matched += min(same.any(axis=0).sum(), same.any(axis=1).sum())
+        for row in np.flatnonzero(same.any(axis=1)):
+            twin = np.where(same[row], pixels[row], np.inf).argmin()
+            total.score = max(total.score, score[row, twin])
+            total.pixels = max(total.pixels, pixels[row, twin])
+    return total
+
+
+def made_up_photos() -> list[np.ndarray]:
+    """Coloured shapes on noise, in other sizes than the one that the graph is traced with."""
+    rng, photos = np.random.default_rng(0), []
+    for height, width in ((480, 640), (375, 250), (97, 331)):
+        photo = np.full((height, width, 3), 110, np.uint8)
+        for x, y, across, down in (
+            rng.random((12, 4)) * (width, height, width / 4, height / 4)
+        ).tolist():
+            cv2.ellipse(
+                photo, ((x, y), (2 * across, 2 * down), 0), rng.uniform(0, 220, 3).tolist(), -1
+            )
+        photos.append(photo + rng.integers(0, 32, photo.shape, np.uint8))
+    return photos

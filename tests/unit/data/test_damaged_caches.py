@@ -1,0 +1,72 @@
+"""Caches and shard indexes that were cut or overwritten after they had been written."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from oidet.data.dataset import Dataset
+from oidet.data.store import cached
+from oidet.errors import InputError
+from oidet.photos.shards import Shards, write_shards
+
+DAMAGE = {
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:-9]),
+    "emptied": lambda path: path.write_bytes(b""),
+    "zeroed": lambda path: path.write_bytes(path.read_bytes()[:-64] + bytes(64)),
+    "deleted": Path.unlink,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("file", ["box_corners.npy", "meta.json", "checksums.json", "aspects.npy"])
+def test_a_damaged_cache_is_rebuilt(file, damage, small, caplog):
+    def read():
+        dataset = Dataset("toy", str(small), cache="cache")
+        split = dataset.training()
+        return split.box_corners.copy(), dataset.photos(training=True).aspects(split).copy()
+
+    before = read()
+    DAMAGE[damage](next(Path("cache").glob(f"*/{file}")))
+    for _ in range(2):
+        np.testing.assert_equal(read(), before)
+    assert caplog.text.count("is damaged; building it again") == 1
+
+
+def test_one_of_several_ranks_rebuilds_a_cache():
+    builds, together = [], threading.Barrier(6)
+
+    def build(folder):
+        builds.append(folder)
+        (folder / "column").write_bytes(b"whole")
+
+    def rank(_):
+        together.wait()
+        return (cached(Path("cache"), "store", 0, build) / "column").read_bytes()
+
+    (cached(Path("cache"), "store", 0, build) / "column").write_bytes(b"who")
+    with ThreadPoolExecutor(6) as pool:
+        assert set(pool.map(rank, range(6))) == {b"whole"}
+    assert len(builds) == 2
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("file", ["index.npy", "shards.json"])
+def test_a_damaged_shard_index_is_named_with_the_remedy(file, damage, tmp_path):
+    write_shards(tmp_path, [(f"train/{i}.jpg", bytes([i]) * 700) for i in range(20)], 5000)
+    assert Shards(tmp_path).read("train/7.jpg") == bytes([7]) * 700
+    DAMAGE[damage](tmp_path / file)
+    with pytest.raises(InputError, match=f"{file}.*oidet pack"):
+        Shards(tmp_path)
+
+
+def test_a_shard_index_is_refused_wherever_it_is_cut_or_zeroed(tmp_path):
+    write_shards(tmp_path, [(f"train/{i}.jpg", b"photo") for i in range(9)], 5000)
+    whole = (tmp_path / "index.npy").read_bytes()
+    for at in range(0, len(whole) - 64, 7):
+        for damaged in (whole[:at], whole[:at] + bytes(64) + whole[at + 64 :]):
+            (tmp_path / "index.npy").write_bytes(damaged)
+            with pytest.raises(InputError, match=r"index\.npy is missing, cut off or damaged"):
+                Shards(tmp_path)
