@@ -1,5 +1,5 @@
 # @package _global_
-# Our best guess for ResNet-50 and 12 epochs. Nobody has run it; docs/methods.md gives the evidence.
+# Our best guess for ResNet-50 and 12 epochs. Nobody has run it; docs/published.md gives the evidence.
 defaults:
   - override /recipe: published
   - override /dataset: oi_challenge2019

@@ -1,5 +1,5 @@
 # @package _global_
-# TSD's head and sampler. The first stage is MMDetection's; docs/methods.md lists the differences.
+# TSD's head and sampler. The first stage is MMDetection's; docs/published.md lists the differences.
 defaults:
   - override /recipe: published
   - override /dataset: oi_challenge2019

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from exports import voc
 from helpers import ROOT, assert_same_weights, checkpoint, settings, train
 
 import oidet
@@ -56,6 +57,25 @@ def test_further_settings_act_as_they_would_have_on_the_first_command(small):
     assert settings_of("train", ["first", "sampler.exponent=0.3"])["sampler.exponent"] == 0.3
 
 
+def test_a_saved_method_format_or_schedule_does_not_linger(theirs, refusal):
+    voc("other", "other", ["p1", "p2"])
+    moved = settings_of("train", [theirs, "dataset.root=other"])
+    assert (moved["dataset.name"], moved["model.backbone"]) == ("auto", "tiny")
+    edit(theirs, lambda x: x["recipe"].update(epochs=12, decay_epochs=[8, 11], decay_span=None))
+    assert settings_of("train", [theirs, "recipe.epochs=6"])["recipe.decay_span"] == 12
+    edit(theirs, lambda x: x.update(retrain_classifier=0.25))
+    assert "method=group does not replace" in refusal("train", theirs, "method=group")
+    assert settings_of("train", [theirs, "method=group", "retrain_classifier=0"])
+
+
+def test_yamls_pairs_are_data_too(theirs, monkeypatch):
+    monkeypatch.setenv("SECRET", "hunter2")
+    path = Path(theirs, "config.yaml")
+    pairs = "name: standard\n  p: !!pairs [{k: '${oc.env:SECRET}'}]"
+    path.write_text(path.read_text().replace("name: standard", pairs))
+    assert settings_of("train", [theirs])["loss.p"] == [["k", "${oc.env:SECRET}"]]
+
+
 def test_a_run_records_each_command_and_is_found_from_another_folder(
     small, oidet_command, monkeypatch
 ):
@@ -95,6 +115,7 @@ def test_a_users_parts_are_built_again_only_with_trust(small, oidet_command, ref
         lambda x: x.update(trust_code=True, schedule={"_target_": "planted.Loss"}),
         lambda x: x.update(schedule="${oc.create:{_target_:planted.Loss}}"),
         lambda x: x["callbacks"].update(a={"_target_\t": "planted.Loss"}),
+        lambda x: x["loss"].update(p=[("k", {"_target_": "planted.Loss"})]),
         lambda x: x["loss"].update(name="standard +loss._target_=planted.Loss"),
     ],
 )

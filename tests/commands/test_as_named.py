@@ -83,6 +83,11 @@ def test_repeat_factors_that_repeat_nothing_are_refused(small, refusal):
         assert "would repeat no photo" in refusal("train", *options)
 
 
+def test_a_sweep_over_epochs_that_the_least_length_would_hide_is_refused(small, refusal):
+    options = settings(small, "sweep", "recipe.epochs=2,4")
+    assert "add recipe.min_steps=0" in refusal("train", "-m", *options)
+
+
 def test_photos_without_boxes_are_trained_on():
     voc("d", "d", [f"p{i}" for i in range(20)])
     for number in range(10):
@@ -90,7 +95,9 @@ def test_photos_without_boxes_are_trained_on():
         write(f"d/p{number}.xml", f"{text.partition('<object>')[0]}</annotation>")
     _, data = oidet.build("dataset.root=d", "dataset.val_split=all", *TINY)
     data.open(oidet.Detector(oidet.RetinaNet(3, "tiny"), data.classes), training=True)
-    drawn = data.sampler.draw(data.train_images, data.by_class, np.random.default_rng(0))
+    drawn = data.sampler.draw(
+        data.training.images, data.training.by_class, np.random.default_rng(0)
+    )
     assert np.count_nonzero(~data.train_split.has_box[drawn]) == len(drawn) / 2 == 10
 
 
@@ -150,7 +157,9 @@ def test_ssds_augmentation_takes_the_networks_size(augmentation, small):
     data = oidet.DetectionData(oidet.Dataset("toy", small), augmentation=augmentation)
     network = oidet.SSD(len(data.classes), "tiny", short_side=160)
     data.open(oidet.Detector(network, data.classes), training=True)
-    batch = data.pipeline.batch(*data.pipeline.load([0, 1]), np.random.default_rng(0))
+    batch = data.training.pipeline.batch(
+        *data.training.pipeline.load([0, 1]), np.random.default_rng(0)
+    )
     assert batch.images.sizes.tolist() == [[160, 160]] * 2
 
 

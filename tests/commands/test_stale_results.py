@@ -13,8 +13,10 @@ import yaml
 from helpers import checkpoint, metrics, settings, train
 
 import oidet
+from oidet.config.compose import settings_of
 from oidet.data import photo_digest
 from oidet.detectors.backbones.resnet import Tiny
+from oidet.runs.identity import identity
 
 SHORT = ("trainer.max_steps=1", "trainer.limit_val_batches=1")
 
@@ -156,3 +158,17 @@ def test_optuna_finds_the_best_trial(trained, small, oidet_command, refusal):
     best = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())["best_value"]
     assert best == max(scores) > min(scores)
     assert "worst mAP" in refusal("train", *sweep, *options, "hydra.sweeper.direction=minimize")
+
+
+def test_an_argument_counts_even_if_one_of_our_parts_has_one_of_its_name(small, refusal):
+    Path("gammas.py").write_text("""
+import oidet
+class Loss(oidet.Softmax):
+    def __init__(self, gamma=1):
+        super().__init__()""")
+    train(small, "run", *SHORT, "loss._target_=gammas.Loss")
+    own = settings(small, "run", *SHORT, "loss._target_=gammas.Loss", "loss.gamma=2")
+    assert "loss.gamma: not set there" in refusal("train", *own)
+    jitter = ["augmentation=jitter", "augmentation.high=1.5"]
+    one, two = (settings_of("train", [*jitter, *x]).values for x in ([], ["augmentation.low=0.6"]))
+    assert identity(one) != identity(two)

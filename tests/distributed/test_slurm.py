@@ -151,5 +151,5 @@ def test_reproduce_queues_both_runs_and_their_comparison(slurm, small):
     assert output.count("Queued") == 3
     logs = wait_for_jobs(slurm, "runs/published/*.log")
     assert "class_aware against group" in logs.get("compare.log", ""), logs
-    assert metrics("runs/published/group")["published"]["mAP"] == 0.549
+    assert "published" not in metrics("runs/published/group")  # since the model is another
     assert Path("runs/published/compare.png").exists()

@@ -175,10 +175,13 @@ class Assembly:
         settings = self.settings
         alone = settings.chosen("recipe.epochs") and not settings.chosen("recipe.min_steps")
         if alone and epochs > settings["recipe.epochs"]:
-            log.warning(
+            message = (
                 f"recipe.min_steps makes this run {epochs:.3g} epochs long. For "
                 f"{settings['recipe.epochs']}, add recipe.min_steps=0."
             )
+            if "recipe.epochs" in (settings.get("sweep.values") or ()):  # whose jobs would be equal
+                raise InputError(message)
+            log.warning("%s", message)
 
     def _optimizer(self) -> Callable[..., Any]:
         settings = self.settings

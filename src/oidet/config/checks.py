@@ -68,6 +68,10 @@ def check_use(settings: Settings, spare: Collection[str] = ()) -> None:
             settings.warnings.append(f"This run has no use for {setting}, which is the default.")
         else:
             faults.append(f"{setting}{_origin(settings, key)} has no effect. {reason}")
+    if settings.get("init_from") and settings.get("model.weights"):
+        settings.warnings.append(
+            "The weights are init_from's; model.weights gives only the layers."
+        )
     for key in PARTS:
         if settings.given(key) is not None and (why := why_part_is_unused(settings, key)):
             faults.append(f"The {key} that was given has no effect. {why}")
@@ -203,6 +207,11 @@ def _clashes(settings: Settings) -> Iterator[str]:
         yield f"loss={loss} needs model={' or model='.join(MODELS_OF_LOSS[loss])}."
     if model == "transformers" and not (settings.get("model.weights") or settings["init_from"]):
         yield "Set model.weights, such as hf:facebook/detr-resnet-50."
+    if settings.part("model.backbone") == "vgg16" and model in ("faster_rcnn", "retinanet"):
+        yield "model.backbone=vgg16 needs model=ssd."
+    limits = ("recipe.epochs", "recipe.min_steps", "trainer.max_steps", "trainer.max_epochs")
+    if settings.command == "train" and not any(map(settings.get, limits)):
+        yield "With recipe.epochs=0 and recipe.min_steps=0, the run has no steps."
     if settings["retrain_classifier"] == 1 and not settings["init_from"]:
         yield (
             "retrain_classifier=1 trains nothing but the classifier, so it needs init_from. "

@@ -15,14 +15,14 @@ from oidet.config import implied
 from oidet.config.checks import check_use, check_values
 from oidet.config.files import Composed, ConfigFiles, inert, our_options, resolved
 from oidet.config.request import Request, parse
-from oidet.config.saved import SavedRun, departures
+from oidet.config.saved import SavedRun, departures, for_another_length
 from oidet.config.settings import Settings
 from oidet.errors import InputError
-from oidet.parts import TARGET, describe
+from oidet.parts import TARGET, describe, require_trust
 from oidet.runs.identity import role_of
-from oidet.schema.catalogue import GROUPS, SETTINGS
+from oidet.schema.catalogue import SETTINGS
 from oidet.schema.keys import Config, leaves, lookup, merged, nested, within, without
-from oidet.schema.setting import TRAINING, Option, Role, Unset
+from oidet.schema.setting import TRAINING, Option, Role
 
 SAME_EXPERIMENT = (
     *("seed", "published", "dataset.root", "dataset.train_photos", "dataset.val_photos"),
@@ -46,18 +46,20 @@ def settings_of(
 
 
 def compose(request: Request, objects: Config | None = None, *, look: bool = True) -> Settings:
-    """Each value is checked, but not yet their use. Without `look`, nothing is asked of the data or
-    of a user's code, and a job that depends on them gets the defaults for a user's own data."""
+    """Each value is checked, but not yet their use. Without `look`, the data and a user's code need
+    not be found, and a job that depends on them then gets the defaults for a user's own data."""
     objects = objects or {}
-    groups, source = request.groups(), None
-    carried: Config = {}
     if request.source:
         saved = SavedRun.read(request.source)
         groups, carried = _again(request, saved, look)
-        source = str(saved.path.parent.resolve())
-    settings = _layered(request, groups, inert(carried), objects, look)[0]
-    settings.carried, settings.source = [key for key, _ in leaves(carried)], source
-    settings.carried = [key for key in settings.carried if not within(key, _values_typed(request))]
+        settings = _layered(request, groups, inert(carried), objects, look)[0]
+        typed = [override.key_or_group for override in request.values()]
+        settings.carried = [key for key, _ in leaves(carried) if not within(key, typed)]
+        settings.source = str(saved.path.parent.resolve())
+        as_built = [nested(key, settings.get(key)) for key in settings.carried]
+        require_trust(as_built, saved.path, settings["trust_code"])
+    else:
+        settings = _layered(request, request.groups(), {}, objects, look)[0]
     check_values(settings)
     _require_as_named(settings, request)
     if settings.get("published") and not any(within(x, ["published"]) for x in settings.typed):
@@ -165,10 +167,8 @@ def _with_typed(values: Config, request: Request) -> Config:
             values = without(values, [key])
             continue
         name = lookup(values, parent)
-        is_argument = not key.endswith((TARGET, ".name")) and f"{parent}.{TARGET}" not in _typed(
-            request
-        )
-        if parent in ("model.head", "augmentation") and isinstance(name, str) and is_argument:
+        names_another = {f"{parent}.name", f"{parent}.{TARGET}"} & set(_typed(request))
+        if parent in ("model.head", "augmentation") and isinstance(name, str) and not names_another:
             values = merged(values, nested(f"{parent}.name", name))
         values = merged(values, nested(key, override.value()))
     return values
@@ -178,14 +178,8 @@ def _with_defaults(values: Config, command: str) -> Config:
     """The schema's, for the command and for the options that `values` name."""
     layers = [nested("dataset.name", None)]
     for setting in SETTINGS:
-        group = setting.key.partition(".")[0]
-        applies = not setting.parts or (
-            setting.key.count(".") == 1
-            and group in GROUPS
-            and (group == "model" or lookup(values, f"{group}.name") in setting.parts)
-        )
-        unset = setting.type is Option or isinstance(setting.default, Unset)
-        if command in setting.commands and applies and not unset:
+        part = lookup(values, f"{setting.key.rpartition('.')[0]}.name")
+        if command in setting.commands and setting.is_filled_in(part):
             layers.append(nested(setting.key, setting.default))
     return merged(*layers, values)
 
@@ -209,10 +203,6 @@ def _references(raw: Config) -> dict[str, list[str]]:
     return found
 
 
-def _values_typed(request: Request) -> list[str]:
-    return [override.key_or_group for override in request.values()]
-
-
 def _typed(request: Request) -> list[str]:
     keys = [parse(text).key_or_group for text in request.groups()]
     for override in request.values():
@@ -225,25 +215,21 @@ def _typed(request: Request) -> list[str]:
 def _again(request: Request, saved: SavedRun, look: bool) -> tuple[list[str], Config]:
     """The groups, and the saved values that are not simply the defaults of the saved groups."""
     files, typed = request.files, {x.key_or_group: x.value() for x in request.values()}
-    asked = files.compose(request.groups())
-    if "experiment" in asked.choices:
+    asked = files.compose(request.groups()).choices
+    if "experiment" in asked:
         raise InputError(f"Give experiment=... or {request.source}, and not both.")
-    parts: list[str] = [group for group in ("dataset", "sampler", "loss") if group in asked.choices]
-    parts += [key.removesuffix(f".{TARGET}") for key in typed if key.endswith(f".{TARGET}")]
-    set_by_method = [key for key, _ in leaves(_method_values(files, asked.choices))]
-    replaced = [*(x for x in parts if x not in ("model", "dataset")), *set_by_method]
-    if "dataset" in asked.choices:
-        replaced.append("dataset")
-    if "model" in asked.choices:
-        replaced += ["model.name", f"model.{TARGET}"]
-    if "recipe" in asked.choices:
-        replaced += ["recipe.name", "recipe.max_warmup", "recipe.decay_span"]
+    set_by_method = [key for key, _ in leaves(_method_values(files, asked))]
+    replaced = [*saved.replaced_by(asked, typed), *set_by_method]
+    if "method" in asked:
+        saved.refuse_other_method(asked["method"], [*replaced, *typed])
     values = saved.trusted(replaced, typed.get("trust_code") is True)
+    if "recipe.epochs" in typed or "recipe.min_steps" in typed:
+        values = for_another_length(values)
 
     options = saved.options(files)
     before = [f"{group}={name}" for group, name in options.items()]
     defaults = _layered(replace(request, overrides=[]), before, inert(values), {}, look)[1]
-    kept = [f"{group}={name}" for group, name in options.items() if group not in asked.choices]
+    kept = [f"{k}={name}" for k, name in options.items() if k not in (*asked, *replaced)]
     return [*kept, *request.groups()], departures(values, defaults, saved.values)
 
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from oidet.config.compose import settings_of
+from oidet.config.implied import has_format
 from oidet.config.settings import Settings
 from oidet.data.dataset import AUTO
 from oidet.data.layouts.toy import is_toy
-from oidet.data.recognising import formats_in
 from oidet.errors import InputError
 from oidet.parts import OPAQUE, require_trust
 from oidet.schema.keys import Config, leaves
@@ -55,9 +55,6 @@ def _is_published(name: str) -> bool:
 
 def _for_folder(saved: Config, root: Path) -> Config:
     """The checkpoint's dataset may have moved there. Data in another format is recognised anew."""
-    name = saved.get("name")
-    if is_toy(root):
-        return saved if name in ("toy", "oi_v6") else {"name": "toy"}
-    if not saved or (name not in (None, AUTO) and name not in (formats_in(root) or [name])):
-        return {"name": AUTO}
-    return saved
+    if saved and has_format(root, saved.get("name")):
+        return saved
+    return {"name": "toy" if is_toy(root) else AUTO}

@@ -81,7 +81,7 @@ def inert(value: Any) -> Any:
     """`value` so that OmegaConf takes its text as it is, and interpolates nothing."""
     if isinstance(value, dict):
         return {key: inert(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [inert(item) for item in value]
     if isinstance(value, str):
         return re.sub(r"(\\*)\$\{", lambda found: 2 * found[1] + "\\${", value)

@@ -11,7 +11,7 @@ from oidet.config.factories import kind_of, source_of
 from oidet.config.settings import Settings
 from oidet.data.dataset import AUTO, Dataset
 from oidet.data.layouts.toy import is_toy
-from oidet.data.recognising import format_of
+from oidet.data.recognising import format_of, formats_in
 from oidet.parts import OURS, short_name
 
 OPEN_IMAGES = ("oi_v6", "oi_challenge2019")
@@ -78,3 +78,10 @@ def _backbone_of(checkpoint: str) -> str | None:
 def _our_name(part: Any) -> str | None:
     kinds = getattr(kind_of(part), "__mro__", ())
     return next(filter(None, map(short_name, kinds)), None)
+
+
+def has_format(root: Path, name: str | None) -> bool:
+    """Whether data that was read as `name` may have moved to `root`."""
+    if name == "toy" or is_toy(root):
+        return name in ("toy", "oi_v6") and is_toy(root)
+    return name in (None, AUTO) or name in (formats_in(root) or [name])

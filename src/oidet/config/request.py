@@ -18,7 +18,7 @@ from oidet.errors import InputError
 from oidet.schema.catalogue import GROUPS, entries, find
 from oidet.schema.hints import no_such_setting, not_a_flag
 from oidet.schema.keys import within
-from oidet.schema.setting import TRAINING, Setting
+from oidet.schema.setting import TRAINING, Option, Setting
 
 _SWEEP_FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|int|float|str)\(.*\)")
 
@@ -65,16 +65,19 @@ class Request:
         return [parse(text) for text in self.overrides]
 
     def groups(self) -> list[str]:
-        """The overrides that choose files."""
-        return [x.input_line or "" for x in self.parsed() if _is_group(x, self.files)]
+        """The overrides that choose files. A later one replaces an earlier one of its group."""
+        last = {x.key_or_group: x for x in self.parsed() if _is_group(x, self.files)}
+        return [
+            x.input_line or "" for x in last.values() if x.is_sweep_override() or x.value() != []
+        ]
 
     def for_hydra(self) -> list[str]:
         """Those of Hydra's own settings, such as its launcher."""
         return [x.input_line or "" for x in self.parsed() if within(x.key_or_group, ["hydra"])]
 
     def values(self) -> list[Override]:
-        others = {*self.groups(), *self.for_hydra()}
-        return [x for x in self.parsed() if x.input_line not in others]
+        ours = [x for x in self.parsed() if not within(x.key_or_group, ["hydra"])]
+        return [x for x in ours if not _is_group(x, self.files)]
 
 
 def read_command_line(command: str, arguments: Sequence[str]) -> tuple[Request, Namespace]:
@@ -136,6 +139,9 @@ def _override(command: str, word: str, files: ConfigFiles, sweeping: bool) -> st
     if files.options(key.partition("@")[0]) and not value.startswith("{"):
         if key in GROUPS and not find(key, command):
             raise InputError(no_such_setting(key, command))
+        if key in GROUPS and re.match(r"\[[^]]", value):
+            raise InputError(f"{key} takes one option. To sweep over several, write -m {key}=A,B.")
+        value = re.sub(r"(^|,)null(?=,|$)", r"\1[]", value)  # Hydra's way to choose no option
         own = key in GROUPS or key.startswith("recipe/")
         return f"{key}={value}" if own else f"+{key}={value}"
     return f"++{key}={_spelt(key, value, sweeping)}"
@@ -143,7 +149,7 @@ def _override(command: str, word: str, files: ConfigFiles, sweeping: bool) -> st
 
 def _spelt(key: str, value: str, sweeping: bool) -> str:
     """`value`, with quotes wherever Hydra would not take text as it is."""
-    setting = next((x for x in entries(key) if x.takes_text or x.accepts("hf:a")), None)
+    setting = next((x for x in entries(key) if x.type is not Option and x.accepts("hf:a")), None)
     items = re.split(r",(?![^{]*\})", value) if sweeping else [value]
     if setting is None:  # a part's own argument is whatever Hydra reads, and otherwise text
         plain = not re.search(r"""^[\[{'"]""", value) and _read(value) is HydraException

@@ -136,3 +136,5 @@ def _refuse_sweeping(request: Request) -> None:
             raise InputError(f"{key} has several values. To sweep over them, add -m.")
         if key.replace("/", ".").startswith(("hydra.launcher", "hydra.sweep")):
             raise InputError(f"{key} has no effect without -m.")
+        if key == "hydra.run.dir":
+            raise InputError("hydra.run.dir has no effect. Here it is run_dir.")

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oidet.config.files import ConfigFiles
+from oidet.config.implied import has_format
 from oidet.errors import InputError
-from oidet.parts import require_trust
+from oidet.parts import TARGET, require_trust
 from oidet.run_directory import RunDirectory, read_settings
 from oidet.runs.identity import role_of
 from oidet.schema.catalogue import SETTINGS, entries
-from oidet.schema.keys import Config, leaves, lookup, merged, nested, without
+from oidet.schema.keys import Config, leaves, lookup, merged, nested, within, without
 from oidet.schema.setting import Role
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,14 @@ PATHS = (
     *("init_from", "model.backbone_weights"),
 )
 """Those that count from the folder in which a run was started."""
+OF_METHODS: dict[str, tuple[object, ...]] = {
+    "loss.name": (None, "standard"),
+    f"loss.{TARGET}": (None,),
+    "model.head": (None, "standard", "probe"),
+    "model.norcal": (None, 0),
+    "retrain_classifier": (None, 0),
+}
+"""What only some methods set, and the values that a run has without them."""
 FITTING = ("recipe.max_warmup", "recipe.decay_span")
 """A run whose `config.yaml` lacks these was made with null for both."""
 
@@ -67,6 +76,32 @@ class SavedRun:
         found = {group: name for group, name in names.items() if name in files.options(group)}
         return {"recipe": "quick"} | found
 
+    def replaced_by(self, options: Collection[str], typed: Config) -> list[str]:
+        """The saved keys that give way to a command with these groups and typed values."""
+        keys = [group for group in ("dataset", "sampler", "loss") if group in options]
+        own = [key.removesuffix(f".{TARGET}") for key in typed if key.endswith(f".{TARGET}")]
+        keys += [key for key in own if key not in ("model", "dataset")]
+        if "model" in options:
+            keys += ["model.name", f"model.{TARGET}"]
+        if "recipe" in options:
+            keys += ["recipe.name", *FITTING]
+        root, dataset = typed.get("dataset.root"), self.values["dataset"]
+        is_ours = isinstance(root, str) and TARGET not in dataset
+        if is_ours and not has_format(Path(str(root)).expanduser(), dataset.get("name")):
+            keys.append("dataset")
+        return keys
+
+    def refuse_other_method(self, method: str, settled: Collection[str]) -> None:
+        """The file does not say whether a method chose these values, or they were chosen apart."""
+        for key, plain in OF_METHODS.items():
+            value = lookup(self.values, key)
+            if value not in plain and not within(key, settled):
+                name = key.removesuffix(".name").removesuffix(f".{TARGET}")
+                raise InputError(
+                    f"{self.path} has {name}={value}, which method={method} does not replace. Set "
+                    f"{name} too, to say whether it stays."
+                )
+
     def trusted(self, dropped: Collection[str], trust_code: bool) -> Config:
         """The values apart from those `dropped`, which is all that can be built from this file."""
         values = without(self.values, dropped)
@@ -77,7 +112,15 @@ class SavedRun:
         return {key: value for key, value in values.items() if key in known}
 
 
-def departures(values: Config, defaults: Config, whole: Config, prefix: str = "") -> Config:
+def for_another_length(values: Config) -> Config:
+    """The saved schedule was meant for the saved length, whether or not it was fitted to that."""
+    recipe = values["recipe"] | {"max_warmup": values["recipe"].get("max_warmup") or "auto"}
+    if recipe.get("decay_epochs") and recipe.get("decay_span", "auto") is None:
+        recipe["decay_span"] = recipe.get("epochs") or None
+    return values | {"recipe": recipe}
+
+
+def departures(values: Config, defaults: Config, whole: Config) -> Config:
     """The saved `values` that are not what the unresolved `defaults` would give again."""
     kept = {}
     for key, value in values.items():
@@ -85,7 +128,7 @@ def departures(values: Config, defaults: Config, whole: Config, prefix: str = ""
         if isinstance(default, str) and default.startswith("${"):
             default = lookup(whole, default[2:-1], ...)
         if isinstance(value, dict) and isinstance(default, dict):
-            if below := departures(value, default, whole, f"{prefix}{key}."):
+            if below := departures(value, default, whole):
                 kept[key] = below
         elif value != default:
             kept[key] = value

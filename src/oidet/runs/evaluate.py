@@ -30,7 +30,7 @@ def evaluate(
     identity = {
         "weights": checkpoint.digest(),
         **data_identity(data),
-        "images": len(data.val_images),
+        "images": len(data.validation.images),
         "dataset.exif": dataset.exif,
         **({} if dataset.check_sizes else {"dataset.check_sizes": False}),
         "trainer.precision": job.hardware.arguments["precision"],
@@ -51,14 +51,14 @@ def evaluate(
     trained = checkpoint.about.get("identity", {}).get("validation data", "")
     same_data = checkpoint.about.get("dataset", {}).get("root") == dataset.describe()["root"]
     chosen_anew = dataset.val_split == HELD_OUT and not dataset.val_list
-    if chosen_anew and same_data and data.truth.fingerprint not in trained:
+    if chosen_anew and same_data and data.validation.truth.fingerprint not in trained:
         log.warning(
             "This is not the split that the run held out, so the model may have been trained on "
             "its photos. dataset.val_list=RUN_DIR/split/held_out.txt gives the run's own."
         )
     known = _known_classes(checkpoint, detector.classes, data)
     if counted := checkpoint.frequencies:
-        module.frequencies = counted.under_ids_of(detector.classes, data.truth.classes)
+        module.frequencies = counted.under_ids_of(detector.classes, data.validation.truth.classes)
     trainer = job.hardware.trainer(
         [LastValidation(), *job.callbacks, ProgressLines(), Preemption()],
         logger=list(job.loggers) or False,
@@ -66,7 +66,7 @@ def evaluate(
         limit_val_batches=1.0,
     )
     with job.held(trainer), job.opened(trainer):
-        log.info("Detecting in %s images on %s.", f"{len(data.val_images):,}", job.hardware)
+        log.info("Detecting in %s images on %s.", f"{len(data.validation.images):,}", job.hardware)
         facts = {"step": checkpoint.step, "identity": identity, "code": job.code}
         facts["data"] = data.photo_digests()
         metrics = conclude(job, trainer, module, data, facts)
@@ -80,12 +80,12 @@ def evaluate(
 
 
 def data_identity(data: DetectionData) -> dict[str, str]:
-    return {"data": data.truth.fingerprint, **data.photo_digests()}
+    return {"data": data.validation.truth.fingerprint, **data.photo_digests()}
 
 
 def _known_classes(checkpoint: Checkpoint, own: Classes, data: DetectionData) -> set[str]:
     """The ids of the dataset's classes that the model has. Says how the two lists were paired."""
-    classes = data.truth.classes
+    classes = data.validation.truth.classes
     index = own.paired_with(classes)
     if not (known := {classes.ids[i] for i in index if i >= 0}):
         raise InputError(

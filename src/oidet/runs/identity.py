@@ -5,9 +5,9 @@ import json
 import logging
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from oidet.errors import InputError
+from oidet.parts import TARGET
 from oidet.schema.catalogue import entries
 from oidet.schema.keys import Config, lineage, within
 from oidet.schema.setting import Option, Role, Unset
@@ -96,13 +96,16 @@ def differences(saved: Config, now: Config, unknown: Collection[str] = ()) -> li
     """The keys that differ. Those that may be `unknown` on one side count only if both have them,
     and so does a setting of ours whose use follows from others."""
 
-    def differs(key: str) -> bool:
-        optional = key in unknown or (bool(entries(key)) and _is_always_named(key))
-        return saved.get(key) != now.get(key) and not (
-            optional and not (key in saved and key in now)
-        )
-
-    return list(filter(differs, now | saved))
+    keys = list(now | saved)
+    own = {x.removesuffix(f".{TARGET}") for x in keys if x.endswith(f".{TARGET}")}
+    own |= {x.split(".")[1] for x in keys if x.startswith("objects.")}
+    found = []
+    for key in keys:
+        follows = _is_always_named(key) and not within(key, own)
+        is_known = key in saved and key in now
+        if saved.get(key) != now.get(key) and (is_known or not (follows or key in unknown)):
+            found.append(key)
+    return found
 
 
 def refuse_differences(
@@ -129,13 +132,18 @@ def _essential(values: Config, prefix: str) -> Config:
     kept = {}
     for key, value in values.items():
         name = f"{prefix}{key}"
-        if role_of(name) in (Role.RESULT, Role.EXTENT) and not _is_left_out(name, value):
+        if role_of(name) in (Role.RESULT, Role.EXTENT) and not _is_left_out(name, values):
             kept[key] = _essential(value, f"{name}.") if isinstance(value, dict) else value
     return {key: value for key, value in kept.items() if (key, value) != ("objects", {})}
 
 
-def _is_left_out(key: str, value: Any) -> bool:
-    return not _is_always_named(key) and any(x.default == value for x in entries(key)[:1])
+def _is_left_out(key: str, section: Config) -> bool:
+    """Whether it only holds the default that every config is given."""
+    if _is_always_named(key):
+        return False
+    value = section[key.rpartition(".")[2]] if key not in section else section[key]
+    filled = [x for x in entries(key) if x.is_filled_in(section.get("name"))]
+    return bool(filled) and filled[0].default == value
 
 
 def _is_always_named(key: str) -> bool:

@@ -60,11 +60,15 @@ class Job:
             raise
         finally:
             preempted = isinstance(ending, Stopped) and ending.number != signal.SIGINT
-            for logger in self.loggers if trainer.is_global_zero else ():
-                if isinstance(logger, SafeWandb):
-                    logger.finish(failed=bool(ending), preempted=preempted)
-                elif isinstance(logger, WandbLogger):
-                    logger.experiment.finish(exit_code=int(bool(ending)))
+            if trainer.is_global_zero:
+                self._finish_loggers(failed=bool(ending), preempted=preempted)
+
+    def _finish_loggers(self, *, failed: bool, preempted: bool) -> None:
+        for logger in self.loggers:
+            if isinstance(logger, SafeWandb):
+                logger.finish(failed=failed, preempted=preempted)
+            elif isinstance(logger, WandbLogger):
+                logger.experiment.finish(exit_code=int(failed))
 
     def _start(self) -> dict[str, Any]:
         versions = {"python": platform.python_version()}

@@ -33,7 +33,7 @@ def make_plan(job: Job, training: Training, devices: int) -> Plan:
     data.open(module.detector, training=True)
     _check_photos(plan, training)
     limits, batching, done = extent(job.hardware.arguments, module, data), data.batching, 0
-    total = limits["max_steps"]
+    total, epoch = limits["max_steps"], data.training.epoch_steps
     try:
         saved = newest_checkpoint(job, training.identity())
         rate_changes(saved, training.resume_lr_scale)
@@ -43,7 +43,7 @@ def make_plan(job: Job, training: Training, devices: int) -> Plan:
         plan.obstacles.append(str(error))
     plan.facts |= {
         "Run directory": f"{job.run.path} ({f'has {done:,} steps' if done else 'a new run'})",
-        "Steps": f"{total:,} of {batching.global_batch} images; {data.epoch_steps:,} to an epoch",
+        "Steps": f"{total:,} of {batching.global_batch} images; {epoch:,} to an epoch",
         f"Each of {devices} device(s)": f"{accumulation} × {batching.micro_batch} images a step",
     }
     if (warm_up := getattr(module.schedule, "warmup_steps", None)) is not None:
@@ -52,12 +52,12 @@ def make_plan(job: Job, training: Training, devices: int) -> Plan:
             plan.cautions.append(
                 "The run ends before its warm-up does. For small data, see recipe=quick."
             )
-    left, images = max(0, total - done), len(data.val_images)
+    left, images = max(0, total - done), len(data.validation.images)
     interval = job.hardware.arguments.get("val_check_interval", 1.0)
     apart = (
         interval
         if isinstance(interval, int)
-        else data.epoch_steps * (limits["check_val_every_n_epoch"] or 1)
+        else data.training.epoch_steps * (limits["check_val_every_n_epoch"] or 1)
     )
     apart = max(1, round(apart * interval)) if isinstance(interval, float) else apart
     validation_batches = -(-left // apart) * -(-images // (batching.micro_batch * devices))
@@ -83,11 +83,10 @@ def make_plan(job: Job, training: Training, devices: int) -> Plan:
 
 def _check_photos(plan: Plan, training: Training) -> None:
     data = training.data
-    assert data.pipeline and data.val_pipeline
     log.info("Looking for every photo, and decoding %d of each split.", DECODED)
     for name, pipeline, images, limit in (
-        ("Training", data.pipeline, data.train_images, data.max_unreadable),
-        ("Validation", data.val_pipeline, data.val_images, 0),
+        ("Training", data.training.pipeline, data.training.images, data.max_unreadable),
+        ("Validation", data.validation.pipeline, data.validation.images, 0),
     ):
         missing, broken = unusable_photos(pipeline, images)
         boxes = f"{len(pipeline.split.box_class):,} boxes of {len(pipeline.split.classes)} classes"

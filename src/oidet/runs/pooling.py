@@ -180,10 +180,12 @@ def _named(groups: Sequence[list[_Run]]) -> list[Arm]:
     shared = os.path.commonpath([path.parent for path in paths])
     folders = [path.relative_to(shared).as_posix() for path in paths]
     labels = [_shared_label(group) for group in groups]
-    names = [
-        label if label and labels.count(label) == 1 else folder + " and others" * (len(group) > 1)
-        for label, folder, group in zip(labels, folders, groups, strict=True)
-    ]
+    names = []
+    for label, folder, group in zip(labels, folders, groups, strict=True):
+        if label and labels.count(label) == 1:
+            names.append(label)
+        else:
+            names.append(f"{folder} and others" if len(group) > 1 else folder)
     if len(groups) == 1 and not labels[0] and len(groups[0]) > 1:
         names = [Path(shared).name]
     return [

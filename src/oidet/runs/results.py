@@ -43,7 +43,7 @@ def conclude(
 ) -> dict[str, Any]:
     """Write the results of the present weights, with `facts`, and return them on every rank."""
     metrics = {"format": FORMAT, **facts}
-    if len(data.val_images):
+    if len(data.validation.images):
         if not any(isinstance(x, LastValidation) and x.done for x in trainer.callbacks):  # type: ignore[attr-defined]
             trainer.validate(module, data, verbose=False)
         if module.outcome and (found := module.outcome.detections) is not None:
@@ -69,9 +69,14 @@ def print_result(job: Job) -> dict[str, Any]:
 def _write(
     job: Job, module: DetectionModule, data: DetectionData, found: Detections
 ) -> dict[str, Any]:
-    truth, dataset, folder, outcome = data.truth, data.dataset, job.run.path, module.outcome
-    assert outcome and module.frequencies and data.val_pipeline
-    ids = [truth.image_id(image) for image in data.val_images]
+    truth, dataset, folder, outcome = (
+        data.validation.truth,
+        data.dataset,
+        job.run.path,
+        module.outcome,
+    )
+    assert outcome and module.frequencies
+    ids = [truth.image_id(image) for image in data.validation.images]
     forms.write_csv(folder / "predictions.csv", found, ids, truth.classes)
     if data.photos_only:
         expand = not module.detector.predicts_ancestors
@@ -83,8 +88,8 @@ def _write(
         module.validation.protocols[0],
         outcome.results,
         module.frequencies,
-        data.val_images,
-        data.val_pipeline.photos.load,
+        data.validation.images,
+        data.validation.pipeline.photos.load,
     )
     job.run.write_evidence(findings.evidence())
     metrics = findings.metrics() | {
@@ -96,7 +101,7 @@ def _write(
     if job.published is not None:
         metrics["published"] = {"protocol": "mmdet"} | job.published
     split = (dataset.folder, dataset.val_split)
-    metrics |= dataset.layout.extra_metrics(*split, truth, found, data.val_images)
+    metrics |= dataset.layout.extra_metrics(*split, truth, found, data.validation.images)
     write_report(folder / "report.html", findings, metrics, folder.name, job.run)
     for logger in job.loggers:
         if isinstance(logger, SafeWandb) and logger.experiment and metrics["classes"]:

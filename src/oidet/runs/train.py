@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
-from pytorch_lightning.callbacks import LambdaCallback
 
 from oidet.annotations import Annotations
 from oidet.detectors.losses.base import ClassLoss
@@ -19,6 +18,7 @@ from oidet.errors import InputError
 from oidet.files import replacing
 from oidet.heap import keeping_all_freed_memory
 from oidet.parts import describe, label, targets_in
+from oidet.run_directory import RunDirectory
 from oidet.runs.job import Job
 from oidet.runs.results import LastValidation, conclude, print_result
 from oidet.runs.resuming import PHOTOS, WEIGHTS, newest_checkpoint, photo_changes, rate_changes
@@ -27,7 +27,6 @@ from oidet.training.callbacks.guards import SkippedData
 from oidet.training.callbacks.preemption import Preemption
 from oidet.training.callbacks.progress import ProgressLines
 from oidet.training.data import DetectionData
-from oidet.training.flags import refuse_wrong_flags
 from oidet.training.loggers.history import History
 from oidet.training.loss_log import Diverged
 from oidet.training.module import DetectionModule
@@ -69,28 +68,19 @@ def train(job: Job, training: Training) -> dict[str, Any]:
     data.batching.accumulation(job.hardware.devices)
     data.open(module.detector, training=True)
     history = History(run.path / "history.jsonl")
-    checkpoints = Checkpoints(run.last.parent, training.checkpoint_minutes, history)
-    ours = [ProgressLines(), checkpoints, Preemption(checkpoints.save)]
-    trainer = job.hardware.trainer(
-        [LastValidation(), *job.callbacks, *ours],
-        share_buffers=bool(targets_in(describe(module.detector.network))),
-        logger=[*job.loggers, history],
-        default_root_dir=run.path,
-        **extent(job.hardware.arguments, module, data),
-    )
-    refuse_wrong_flags(trainer, clips=bool(module.clip_norm))
-    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+    trainer = _trainer(job, training, history)
+    if trainer.fast_dev_run:
         return _trial(trainer, training)
-    if fresh := not run.path.exists():  # so that what can be refused leaves no folder behind
+    fresh, ended = not run.path.exists(), run.finished
+    if fresh:  # so that what can be refused leaves no folder behind
         rate_changes(None, training.resume_lr_scale)
         training.load_initial_weights()
+    identity = training.identity(contents=trainer.is_global_zero)
     with ExitStack() as lock:
-        if not (ended := run.finished):  # printing a finished run's result needs no right to write
+        if not ended:  # printing a finished run's result needs no right to write
             lock.enter_context(job.held(trainer))
-        identity = training.identity(contents=trainer.is_global_zero)
         saved = newest_checkpoint(job, identity)
         changes = rate_changes(saved, training.resume_lr_scale)
-        done, start = (saved.step, saved.path) if saved else (0, None)
         if saved and _is_finished(job, data, saved, trainer.max_steps, changes):
             log.info("This run is finished. To train on, give run_dir=%s and more steps.", run.path)
             return print_result(job)
@@ -98,31 +88,73 @@ def train(job: Job, training: Training) -> dict[str, Any]:
             lock.enter_context(job.held(trainer))
         if not saved and not fresh:
             training.load_initial_weights()
-        record = {"lr_changes": changes, "photo_changes": photo_changes(saved, identity)}
-        del saved
-        checkpoints.record = {"identity": identity, "code": job.code, **record}
+        events = {"lr_changes": changes, "photo_changes": photo_changes(saved, identity)}
+        start = Start(run, history, saved, {"identity": identity, "code": job.code, **events})
+        del saved  # which holds all the weights
+        trainer.callbacks.insert(0, start)
         module.lr_scale = changes[-1]["scale"] if changes else 1
-        _announce(job, training, done, trainer.max_steps, changes)
-
-        def reopen(*_: Any) -> None:
-            """Not before the ranks have met, since the others may still be reading these files."""
-            if trainer.is_global_zero:
-                run.reopen()
-                history.rewind(done)
-                data.dataset.save_split(run.path / "split", data.train_split, data.truth)
-                if start and start != run.last:
-                    with replacing(run.last) as draft:
-                        shutil.copyfile(start, draft)
-
-        trainer.callbacks.insert(0, LambdaCallback(on_fit_start=reopen))  # type: ignore[attr-defined]
+        _announce(job, training, start.step, trainer.max_steps, changes)
         with job.opened(trainer):
-            _fit(trainer, training, start, run.last)
-            skipped = next(x for x in trainer.callbacks if isinstance(x, SkippedData))  # type: ignore[attr-defined]
-            about = skipped.state_dict() | {key: steps for key, steps in record.items() if steps}
-            about |= {"empty_boxes": data.train_split.empty_boxes, "max_steps": trainer.max_steps}
-            facts = {"step": trainer.global_step, "training": about, "code": job.code}
-            facts["data"] = {key: identity.get(key) for key in (*DATA, *PHOTOS)}
+            _fit(trainer, training, start.checkpoint, run.last)
+            facts = {
+                "step": trainer.global_step,
+                "training": _about_training(trainer, data, events),
+                "code": job.code,
+                "data": {key: identity.get(key) for key in (*DATA, *PHOTOS)},
+            }
             return conclude(job, trainer, module, data, facts)
+
+
+class Start(pl.Callback):
+    """Readies the run directory for going on from `saved`, and adds `record` to each checkpoint."""
+
+    def __init__(
+        self, run: RunDirectory, history: History, saved: Checkpoint | None, record: dict[str, Any]
+    ) -> None:
+        self.run, self.history, self.record = run, history, record
+        self.step = saved.step if saved else 0
+        self.checkpoint = saved.path if saved else None
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        """Not before the ranks have met, since the others may still be reading these files."""
+        if not trainer.is_global_zero:
+            return
+        run, data = self.run, pl_module.data
+        run.reopen()
+        self.history.rewind(self.step)
+        data.dataset.save_split(
+            run.path / "split", data.training.annotations, data.validation.truth
+        )
+        if self.checkpoint and self.checkpoint != run.last:
+            with replacing(run.last) as draft:
+                shutil.copyfile(self.checkpoint, draft)
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint["oidet"] = checkpoint.get("oidet", {}) | self.record
+
+
+def _trainer(job: Job, training: Training, history: History) -> Any:
+    """Lightning's Trainer, whose type lacks attributes such as `callbacks`."""
+    module = training.module
+    checkpoints = Checkpoints(job.run.last.parent, training.checkpoint_minutes, history)
+    ours = [ProgressLines(), checkpoints, Preemption(checkpoints.save)]
+    return job.hardware.trainer(
+        [LastValidation(), *job.callbacks, *ours],
+        share_buffers=bool(targets_in(describe(module.detector.network))),
+        logger=[*job.loggers, history],
+        default_root_dir=job.run.path,
+        **extent(job.hardware.arguments, module, training.data),
+    )
+
+
+def _about_training(trainer: Any, data: DetectionData, events: dict[str, Any]) -> dict[str, Any]:
+    skipped = next(x for x in trainer.callbacks if isinstance(x, SkippedData))
+    return {
+        **skipped.state_dict(),
+        **{name: steps for name, steps in events.items() if steps},
+        "empty_boxes": data.train_split.empty_boxes,
+        "max_steps": trainer.max_steps,
+    }
 
 
 def _fit(trainer: pl.Trainer, training: Training, start: Path | None, last: Path) -> None:
@@ -154,7 +186,7 @@ def _is_finished(
     finished = ended.get("step") == saved.step and total <= max(saved.step, aimed_at)
     if finished and changes != saved.about.get("lr_changes", []):
         raise InputError(f"{job.run.path} is finished, so resume_lr_scale would have no effect.")
-    images = len(data.val_images)
+    images = len(data.validation.images)
     scored_alike = images in (0, ended.get("validation", {}).get("images"))
     lacks_losses = images and data.validation_loss and "losses" not in ended
     anew = job.accepts_changed_photos or lacks_losses or not scored_alike
@@ -166,39 +198,41 @@ def _announce(
 ) -> None:
     detector, data = training.module.detector, training.data
     loss = getattr(detector.network, "loss", None)
-    parts = f"sampler={label(data.sampler)}" + f", loss={label(loss)}" * isinstance(loss, ClassLoss)
+    parts = f"sampler={label(data.sampler)}"
+    if isinstance(loss, ClassLoss):
+        parts += f", loss={label(loss)}"
     log.info(
         f"{f'Resuming at step {done:,}: ' if done else ''}{label(detector.network)} on "
-        f"{len(data.train_images):,} images of {len(detector.classes)} classes, {total:,} steps "
+        f"{len(data.training.images):,} images of {len(detector.classes)} classes, {total:,} steps "
         f"of {data.batching.global_batch}, {parts}, on {job.hardware}, in {job.run.path}"
     )
-    for change in changes[-1:]:
-        log.warning("The learning rate is scaled by %(scale)g from step %(step)d on.", change)
+    if changes:
+        log.warning("The learning rate is scaled by %(scale)g from step %(step)d on.", changes[-1])
 
 
 def extent(given: dict[str, Any], module: DetectionModule, data: DetectionData) -> dict[str, Any]:
     """The Trainer's arguments for how long to train, and when to validate."""
     limits = []
-    for key, steps in (("max_steps", 1), ("max_epochs", data.epoch_steps)):
+    for key, steps in (("max_steps", 1), ("max_epochs", data.training.epoch_steps)):
         if given[key] not in (None, -1):
             limits.append(given[key] * steps)
     spacing, interval = given["check_val_every_n_epoch"], given.get("val_check_interval")
     if spacing == "auto" and interval is not None:
         spacing = 1 if isinstance(interval, float) else None  # None counts steps across epochs
     elif spacing == "auto":
-        spacing = -(-MIN_STEPS_BETWEEN_VALIDATIONS // data.epoch_steps)
+        spacing = -(-MIN_STEPS_BETWEEN_VALIDATIONS // data.training.epoch_steps)
     return {
         "max_steps": min(limits, default=module.planned_steps(data)),
         "max_epochs": -1,
         "check_val_every_n_epoch": spacing,
-        "limit_val_batches": 1.0 if len(data.val_images) else 0,
+        "limit_val_batches": 1.0 if len(data.validation.images) else 0,
     }
 
 
-def _trial(trainer: pl.Trainer, training: Training) -> dict[str, Any]:
+def _trial(trainer: Any, training: Training) -> dict[str, Any]:
     """Lightning's `fast_dev_run`: a few batches, with nothing saved."""
     saving = (pl.callbacks.Checkpoint, LastValidation)
-    trainer.callbacks = [x for x in trainer.callbacks if not isinstance(x, saving)]  # type: ignore[attr-defined]
+    trainer.callbacks = [x for x in trainer.callbacks if not isinstance(x, saving)]
     training.load_initial_weights()
     trainer.fit(training.module, training.data)
     log.info("The trial ran to its end, and saved nothing.")
@@ -211,7 +245,7 @@ def _data_identity(data: DetectionData) -> dict[str, str]:
         return f"{counts} (digest {split.fingerprint})"
 
     return {
-        "training data": summary(data.train_split),
-        "validation data": summary(data.truth),
+        "training data": summary(data.training.annotations),
+        "validation data": summary(data.validation.truth),
         "class order": hashlib.sha256("\n".join(data.classes.ids).encode()).hexdigest()[:8],
     }

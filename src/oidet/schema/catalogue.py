@@ -53,6 +53,7 @@ PRECISION = described(
 SIDE, NORCAL = whole(32, MAX_SIDE), number(0, 2) | AUTO | None
 LIMIT = described(Annotated[int, Meta(ge=-1)] | None, "a whole number of 1 or more, or null")
 EPOCHS = described(list[Annotated[float, Meta(ge=0)]], "a list of epochs, such as [8,11]")
+SEED = described(Annotated[int, Meta(ge=0, le=2**63 - 1)], "a whole number from 0 to 2⁶³ − 1")
 BATCHES = NATURAL | SHARE | None
 DEVICES = described(
     Annotated[int, Meta(ge=-1)] | list[Annotated[int, Meta(ge=0)]] | AUTO | None,
@@ -75,7 +76,7 @@ SECTIONS["The run"] = [
             "sweeps. It replaces what an experiment sets.", main=True),
     Setting("experiment", Option, None, "A named set of settings, such as a published run's.",
             main=True),
-    Setting("seed", NATURAL, 0, "The random seed.", main=True),
+    Setting("seed", SEED, 0, "The random seed.", main=True),
     Setting("init_from", PATH | None, None, "Weights to start from: a checkpoint, a run directory, "
             "`hf:NAME` or a published experiment.", main=True,
             elsewhere=("weights", "pretrained", "load_from")),

@@ -96,6 +96,16 @@ class Setting:
         if not self.accepts(value):
             raise InputError(f"{self.key} is {value!r}; it must be {self.allowed}.")
 
+    def is_filled_in(self, part: str | None) -> bool:
+        """Whether a config gets its default, if its section names this `part`. The arguments of a
+        head or an augmentation stand there only where they were given."""
+        section = self.key.rpartition(".")[0]
+        if self.type is Option or isinstance(self.default, Unset):
+            return False
+        if not self.parts or section == "model":
+            return True
+        return section in ("sampler", "loss", "logger") and part in self.parts
+
     @property
     def allowed(self) -> str:
         return _in_words(inspect.type_info(str if self.type is Option else self.type))

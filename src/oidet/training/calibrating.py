@@ -16,14 +16,13 @@ class Calibrating:
     """Gives the `detectors`, a model and its running average if it has one, their exponent.
     `wanted` is a number, "auto", or None to leave them as they are."""
 
-    sample: TrainingSample | None = None
-    """While the exponent has yet to be chosen."""
-
     def __init__(self, detectors: list[Detector], wanted: Any) -> None:
         require("model.", norcal=wanted)
         if wanted:
             detectors[0].require_calibration()
         self.detectors, self.wanted, self.prepared = detectors, wanted, False
+        self.sample: TrainingSample | None = None
+        """While the exponent has yet to be chosen."""
 
     def prepare(self, data: DetectionData, *, training: bool) -> None:
         """Opens what is needed, so that a missing file is found before a run and not after it."""

@@ -3,9 +3,9 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
@@ -32,6 +32,30 @@ from oidet.training.transforms.base import TRANSFORMS, Transform
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class TrainingSplit:
+    """The training split, opened for one detector."""
+
+    annotations: Stored
+    pipeline: Pipeline
+    images: np.ndarray
+    """Those that may be drawn."""
+    by_class: ByClass
+    aspects: np.ndarray | None
+    """Each image's width over its height, if like shapes are to share a micro-batch."""
+    epoch_steps: int
+
+
+@dataclass(frozen=True)
+class ValidationSplit:
+    """The validation split, opened for one detector."""
+
+    truth: Annotations
+    pipeline: Pipeline
+    images: np.ndarray
+    """Those that are scored."""
+
+
 class DetectionData(pl.LightningDataModule):
     """A Lightning data module with a dataset's training and validation splits.
 
@@ -43,13 +67,6 @@ class DetectionData(pl.LightningDataModule):
     every photo of its folder, and needs no annotations. The other arguments mean what the settings
     of the same names mean.
     """
-
-    pipeline: Pipeline | None = None
-    val_pipeline: Pipeline | None = None
-    per_pass = 1
-    """The micro-batches that may share a pass, given the model and the devices."""
-    balanced_from: int | None = None
-    """The step from which class-aware sampling replaces the sampler, for classifier retraining."""
 
     def __init__(
         self,
@@ -75,15 +92,16 @@ class DetectionData(pl.LightningDataModule):
         require(workers=workers)
         require("recipe.", repeats=repeats)
         require("trainer.", limit_val_batches=limit_val_batches)
-        self.micro_batches_per_pass = micro_batches_per_pass
         steps: Any = augmentation if isinstance(augmentation, list | tuple) else [augmentation]
         self.transforms = [named(TRANSFORMS, "augmentation", x) for x in steps if x != "none"]
         self.dataset, self.sampler = dataset, named(SAMPLERS, "sampler", sampler)
-        micro_batch = math.gcd(global_batch, 2) if micro_batch is None else micro_batch
-        self.batching = Batching(global_batch, micro_batch, repeats)
+        self.batching = Batching(global_batch, micro_batch or math.gcd(global_batch, 2), repeats)
+        self.micro_batches_per_pass = micro_batches_per_pass
         self.seed, self.group_of, self.workers = seed, group_of, workers
         self.max_unreadable, self.limit_val_batches = max_unreadable, limit_val_batches
         self.validation_loss, self.photos_only = validation_loss, photos_only
+        self._training: TrainingSplit | None = None
+        self._validation: ValidationSplit | None = None
         self._photo_digests: dict[str, str] = {}
 
     @cached_property
@@ -107,117 +125,146 @@ class DetectionData(pl.LightningDataModule):
         """The steps of one pass over the training split."""
         return self.batching.steps(len(self.dataset.training_images(self.train_split)))
 
-    def photo_digests(self) -> dict[str, str]:
-        """Of the splits that are open. Refuses shards that are out of date."""
-        for name, pipeline in (("training", self.pipeline), ("validation", self.val_pipeline)):
-            if pipeline and f"{name} photos" not in self._photo_digests:
-                digest = self.dataset.photo_digest(pipeline.split, training=name == "training")
-                self._photo_digests[f"{name} photos"] = digest
-        return self._photo_digests
+    @property
+    def training(self) -> TrainingSplit:
+        assert self._training, "`open` comes first."
+        return self._training
+
+    @property
+    def validation(self) -> ValidationSplit:
+        assert self._validation, "`open` comes first."
+        return self._validation
 
     def setup(self, stage: str) -> None:
-        assert self.trainer
-        self.balanced_from = None
-        self.open(self.trainer.lightning_module.detector, training=stage == "fit")  # type: ignore[arg-type]
-        if self.dataset.shards and self.trainer.is_global_zero:
+        self.open(self._module().detector, training=stage == "fit")
+        if self.dataset.shards and self._trainer().is_global_zero:
             self.photo_digests()
 
     def open(self, detector: Detector, *, training: bool) -> None:
         """Index and check the splits. The command calls this before its ranks connect, so that
         one builds the store while the others wait on a lock, where nothing times out."""
         if training:
-            self.pipeline = self._open_training(detector)
-        dataset = self.dataset
-        detector.limit_detections(PROTOCOLS[dataset.protocol].per_image or None)
-        self.truth: Annotations = (
-            dataset.unannotated(detector.classes) if self.photos_only else dataset.validation()
-        )
-        if self.validation_loss and self.truth.classes.ids != detector.classes.ids:
-            raise InputError(
-                "validation_loss needs a split with the model's classes, in its order."
-            )
-        self.val_pipeline = self._pipeline(self.truth, detector, training=False)
-        self.val_images = np.arange(len(self.truth))
-        self.val_pipeline.photos.require_some(self.truth, self.val_images)
-        if (limit := self.limit_val_batches) is not None:
-            size = self.batching.micro_batch
-            batches = -(-len(self.truth) // size)
-            kept = limit if isinstance(limit, int) else max(1, int(limit * batches))
-            self.val_images = self.val_images[: kept * size]
+            self._training = self._open_training(detector)
+        self._validation = self._open_validation(detector)
+
+    def photo_digests(self) -> dict[str, str]:
+        """Of the splits that are open. Refuses shards that are out of date."""
+        digests = self._photo_digests
+        if self._training and "training photos" not in digests:
+            split = self.training.annotations
+            digests["training photos"] = self.dataset.photo_digest(split, training=True)
+        if "validation photos" not in digests:
+            truth = self.validation.truth
+            digests["validation photos"] = self.dataset.photo_digest(truth, training=False)
+        return digests
 
     def train_dataloader(self) -> Loader:
         trainer = self._trainer()
-        device, detector = trainer.strategy.root_device, trainer.lightning_module.detector
-        self.per_pass = self.in_one_pass(cast(Detector, detector), trainer.world_size, device)
-        group = self.batching.accumulation(trainer.world_size) // self.per_pass
-        pin = device.type == "cuda"
-        return Loader(self._rest_of_epoch, self.epoch_steps, self.workers, group, pin)
+        device = trainer.strategy.root_device
+        per_pass = self.in_one_pass(self._module().detector, trainer.world_size, device)
+        return Loader(
+            partial(self._rest_of_epoch, per_pass),
+            self.training.epoch_steps,
+            self.workers,
+            group=self.batching.accumulation(trainer.world_size) // per_pass,
+            pin=device.type == "cuda",
+        )
 
     def in_one_pass(self, detector: Detector, devices: int, device: torch.device) -> int:
-        """How many micro-batches would share a pass on so many devices of this kind."""
+        """How many micro-batches may share a pass on so many devices of this kind."""
         sizes = self.batching.micro_batch, self.batching.accumulation(devices)
         return micro_batches_per_pass(self.micro_batches_per_pass, detector.network, *sizes, device)
 
     def val_dataloader(self) -> Loader | list[Loader]:
-        trainer, size = self._trainer(), self.batching.micro_batch
-        assert self.val_pipeline
-        share = (trainer.global_rank, trainer.world_size)
+        trainer, split = self._trainer(), self.validation
         batches = ValidationBatches(
-            self.val_pipeline, self.val_images, size, self.validation_loss, *share
+            split.pipeline,
+            split.images,
+            self.batching.micro_batch,
+            self.validation_loss,
+            trainer.global_rank,
+            trainer.world_size,
         )
         return Loader(lambda: batches, len(batches), self.workers) if len(batches) else []
 
     def predict_dataloader(self) -> Loader | list[Loader]:
         return self.val_dataloader()
 
-    def _rest_of_epoch(self) -> TrainingBatches:
+    def _rest_of_epoch(self, per_pass: int) -> TrainingBatches:
         """The trainer's step alone says which epoch this is, and how much of it is done."""
-        trainer = self._trainer()
-        assert self.pipeline
+        trainer, split = self._trainer(), self.training
         step = trainer.global_step
-        epoch, done = divmod(step, self.epoch_steps)
+        epoch, done = divmod(step, split.epoch_steps)
         seed_globals(seed_for(self.seed, epoch))
-        data = (self.batching, self.train_images, self.by_class)
-        draw = partial(epoch_order, seed=self.seed, epoch=epoch, aspects=self.aspects)
-        order = draw(self.sampler, *data)
-        if len(order) != self.epoch_steps:
+        order = self._order(self.sampler, epoch)
+        if len(order) != split.epoch_steps:
             raise InputError(
                 f"{label(self.sampler)} drew {len(order):,} steps for epoch {epoch}, not "
-                f"{self.epoch_steps:,}. Every epoch of a sampler must have the same length."
+                f"{split.epoch_steps:,}. Every epoch of a sampler must have the same length."
             )
-        if self.balanced_from is not None:
-            later = order[max(0, self.balanced_from - epoch * self.epoch_steps) :]
-            later[:] = np.resize(draw(ClassAware(), *data), later.shape)
-        share = (trainer.global_rank, trainer.world_size)
-        return TrainingBatches(self.pipeline, order[done:], step, self.seed, *share, self.per_pass)
+        retraining = self._module().retraining
+        if retraining and retraining.start:  # whose stage draws class by class
+            later = order[max(0, retraining.start - epoch * split.epoch_steps) :]
+            later[:] = np.resize(self._order(ClassAware(), epoch), later.shape)
+        rank, devices = trainer.global_rank, trainer.world_size
+        return TrainingBatches(
+            split.pipeline, order[done:], step, self.seed, rank, devices, per_pass
+        )
 
-    def _open_training(self, detector: Detector) -> Pipeline:
+    def _order(self, sampler: Sampler, epoch: int) -> np.ndarray:
+        split = self.training
+        return epoch_order(
+            sampler,
+            self.batching,
+            split.images,
+            split.by_class,
+            seed=self.seed,
+            epoch=epoch,
+            aspects=split.aspects,
+        )
+
+    def _open_training(self, detector: Detector) -> TrainingSplit:
         if self.micro_batches_per_pass not in ("auto", 1):
             require_shareable(detector.network)
-        if detector.loss and detector.loss.needs_labels:
-            self.train_split = self.dataset.training(labels=True)
-        split, batching = self.train_split, self.batching
+        needs_labels = detector.loss and detector.loss.needs_labels
+        split = self.dataset.training(labels=True) if needs_labels else self.train_split
         if split.classes.ids != detector.classes.ids:
             raise InputError(
                 "The detector has other classes than the data; give it `data.classes`."
             )
         if split.empty_boxes == len(split.box_class):
             raise InputError(f"The split {self.dataset.train_split} has no boxes to train on.")
-        if split.empty_boxes and not self.pipeline:
+        if split.empty_boxes and not self._training:
             log.warning("Boxes without area, dropped from training: %d.", split.empty_boxes)
-        self.train_images = self.dataset.training_images(split)
-        self.by_class = ByClass.in_split(split)
+        images, by_class = self.dataset.training_images(split), ByClass.in_split(split)
         pipeline = self._pipeline(split, detector, training=True)
-        pipeline.photos.require_some(split, self.train_images)
+        pipeline.photos.require_some(split, images)
         shapes_vary = pipeline.input_size.long_side is not None
-        shapes_matter = shapes_vary and 1 < batching.micro_batch < batching.global_batch
-        self.aspects = pipeline.photos.aspects(split) if shapes_matter else None
+        shapes_matter = shapes_vary and 1 < self.batching.micro_batch < self.batching.global_batch
+        aspects = pipeline.photos.aspects(split) if shapes_matter else None
         seed_globals(seed_for(self.seed, 0))
-        self.sampler.check(self.train_images, self.by_class)
-        length = self.sampler.epoch_length(self.train_images, self.by_class)
+        self.sampler.check(images, by_class)
+        length = self.sampler.epoch_length(images, by_class)
         require_count(f"The epoch length of {label(self.sampler)}", length)
-        self.epoch_steps = batching.steps(length)
-        return replace(pipeline, transforms=self.transforms)
+        pipeline = replace(pipeline, transforms=self.transforms)
+        return TrainingSplit(
+            split, pipeline, images, by_class, aspects, self.batching.steps(length)
+        )
+
+    def _open_validation(self, detector: Detector) -> ValidationSplit:
+        dataset = self.dataset
+        detector.limit_detections(PROTOCOLS[dataset.protocol].per_image or None)
+        truth = dataset.unannotated(detector.classes) if self.photos_only else dataset.validation()
+        if self.validation_loss and truth.classes.ids != detector.classes.ids:
+            raise InputError(
+                "validation_loss needs a split with the model's classes, in its order."
+            )
+        pipeline, images = self._pipeline(truth, detector, training=False), np.arange(len(truth))
+        pipeline.photos.require_some(truth, images)
+        limit, size = self.limit_val_batches, self.batching.micro_batch
+        if isinstance(limit, float):
+            limit = max(1, int(limit * math.ceil(len(truth) / size)))
+        return ValidationSplit(truth, pipeline, images if limit is None else images[: limit * size])
 
     def _pipeline(self, split: Annotations, detector: Detector, *, training: bool) -> Pipeline:
         return Pipeline(
@@ -233,3 +280,7 @@ class DetectionData(pl.LightningDataModule):
         if self.trainer is None:
             raise InputError("Give the DetectionData itself to the Trainer, not its loaders.")
         return self.trainer
+
+    def _module(self) -> Any:
+        """The DetectionModule, which imports this file."""
+        return self._trainer().lightning_module

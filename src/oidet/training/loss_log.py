@@ -6,7 +6,7 @@ until the host is ahead again. So there the losses stay unread until somebody ne
 
 import math
 import time
-from collections import defaultdict
+from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
@@ -34,7 +34,19 @@ class Entry(NamedTuple):
     """(passes, names), which add up to this rank's mean over its micro-batches."""
     ids: list[list[str]]
     """Each pass's images."""
-    gradient_norm: Tensor
+    gradient_norm: Tensor = torch.zeros(())
+    """Known only after the last backward pass."""
+
+
+@dataclass
+class Votes:
+    """What the callbacks of one rank ask of all ranks, or the sum of that over the ranks."""
+
+    save: float = 0
+    signalled: float = 0
+    unreadable: float = 0
+    """Photos that were not known to be."""
+    cropped_away: float = 0
 
 
 class LossLog:
@@ -42,16 +54,16 @@ class LossLog:
 
     def __init__(self) -> None:
         self.unread: list[Entry] = []
-        self.votes: dict[str, float] = defaultdict(float)
-        self.tally: dict[str, float] = defaultdict(float)
+        self.votes = Votes()
+        self.tally = Votes()
         """What callbacks put in `votes` before an optimiser step, summed over the ranks. Several
         GPUs count them only when they read their losses, and until then the tally is 0."""
-        self.begin_row()
+        self.window: list[dict[str, float]] = []
+        self.since = time.monotonic()
 
     def begin_row(self) -> None:
         """The log has means since its last row, which are steadier than one step's losses."""
-        self.window: list[dict[str, float]] = []
-        self.since = time.monotonic()
+        self.window, self.since = [], time.monotonic()
 
     def enter(self, entry: Entry, trainer: Any, batching: Batching) -> dict[str, float]:
         """Take a step. Gives the figures to log, if they were read."""
@@ -60,13 +72,13 @@ class LossLog:
         is_row = entry.step % (trainer.log_every_n_steps or 50) == 0
         overdue = len(self.unread) * micro_batches >= MOST_UNREAD_MICRO_BATCHES
         due = entry.losses.is_cpu or is_row or overdue or _may_pause_after(entry.step, trainer)
-        self.tally = defaultdict(float)
         if trainer.world_size == 1:
-            self.tally, self.votes = self.votes, self.tally
+            self.tally, self.votes = self.votes, Votes()
         elif due:
-            totals = _summed(entry.losses.new_tensor(list(self.votes.values())), trainer)
-            self.tally.update(zip(self.votes, totals.tolist(), strict=True))
-            self.votes.clear()
+            totals = _summed(entry.losses.new_tensor(astuple(self.votes)), trainer)
+            self.tally, self.votes = Votes(*totals.tolist()), Votes()
+        else:
+            self.tally = Votes()
         if not due:
             return {}
         self.read(trainer)

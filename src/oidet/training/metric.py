@@ -212,7 +212,7 @@ class OpenImagesMAP(Metric):
         images, first = np.unique(records["image"][opens], return_index=True)
         unknown = np.count_nonzero(records["image"] == _UNKNOWN)
         if unknown and not self._on_one_batch:
-            example = f", such as {self._unknown_id}" * bool(self._unknown_id)
+            example = f", such as {self._unknown_id}" if self._unknown_id else ""
             if len(images) == 1:
                 raise InputError(
                     f"The truth has none of the {unknown:,} images seen{example}. Is it the same "

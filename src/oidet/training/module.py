@@ -11,13 +11,15 @@ from typing import Any, Self
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 
 from oidet.detectors.detector import Detector
+from oidet.detectors.losses.base import ClassLoss
 from oidet.detectors.networks.base import Network
 from oidet.errors import InputError
-from oidet.schema.catalogue import require
+from oidet.schema.catalogue import NOT_FOR_THE_TRAINER, require
 from oidet.scoring.frequency import Frequencies
 from oidet.training.batches import TrainingBatch, ValidationBatch
 from oidet.training.calibrating import Calibrating
@@ -26,7 +28,6 @@ from oidet.training.callbacks.resume import ExactResume
 from oidet.training.callbacks.retraining import Retraining
 from oidet.training.compiling import Compiled
 from oidet.training.data import DetectionData
-from oidet.training.flags import refuse_wrong_flags
 from oidet.training.loss_log import Entry, LossLog
 from oidet.training.optimization import Schedule, StepSchedule, optimizer_for, update_average
 from oidet.training.seeding import seed_globals
@@ -37,6 +38,11 @@ from oidet.weights.migration import upgraded
 log = logging.getLogger(__name__)
 
 ADAMW = partial(torch.optim.AdamW, lr=1e-3)
+REMEDIES = NOT_FOR_THE_TRAINER | {
+    "gradient_clip_val": "gradients are clipped already; set recipe.clip_norm",
+    "precision": "boxes need float32; choose 32, bf16-mixed or 16-mixed",
+    "strategy": "choose auto or ddp",
+}
 
 
 class DetectionModule(pl.LightningModule):
@@ -53,12 +59,6 @@ class DetectionModule(pl.LightningModule):
     which only a new classifier trains. `norcal` is NorCal's exponent, or "auto" to choose it on
     training photos after the last step. `compile` runs `torch.compile` on the dense parts.
     """
-
-    outcome: Outcome | None = None
-    """The latest validation's."""
-    frequencies: Frequencies | None = None
-    lr_scale = 1.0
-    """A further factor on the schedule, to go on after a divergence."""
 
     def __init__(
         self,
@@ -83,9 +83,37 @@ class DetectionModule(pl.LightningModule):
         self.schedule, self.epochs, self.min_steps = schedule, epochs, min_steps
         self.average = copy.deepcopy(detector).requires_grad_(False) if ema else None
         self.retraining = Retraining(detector, retrain_classifier) if retrain_classifier else None
-        self.calibrating = Calibrating([detector, *filter(None, [self.average])], norcal)
+        both = [detector, self.average] if self.average else [detector]
+        self.calibrating = Calibrating(both, norcal)
+        self.class_losses: list[ClassLoss] = []
         self.loss_log = LossLog()
         self.compiled = Compiled(detector.network) if compile else None
+        self.lr_scale = 1.0
+        """A further factor on the schedule, to go on after a divergence."""
+        self.frequencies: Frequencies | None = None
+        """The classes' boxes in the training data or, failing that, in the validation data."""
+        self.outcome: Outcome | None = None
+        """The latest validation's."""
+        self._validation: Validation | None = None
+        self._entry: Entry | None = None
+
+    @property
+    def data(self) -> DetectionData:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if not isinstance(data, DetectionData):
+            raise InputError("Give the Trainer a DetectionData as its datamodule.")
+        return data
+
+    @property
+    def validation(self) -> Validation:
+        assert self._validation, "`setup` comes first."
+        return self._validation
+
+    @property
+    def last_step(self) -> int:
+        """The step after which the Trainer stops, or 0 if it has no limit."""
+        by_epochs = (self.trainer.max_epochs or 0) * self.data.training.epoch_steps
+        return min((limit for limit in (self.trainer.max_steps, by_epochs) if limit > 0), default=0)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -109,48 +137,43 @@ class DetectionModule(pl.LightningModule):
         return self.detector(*inputs)
 
     def setup(self, stage: str) -> None:
-        trainer, data = self.trainer, self.trainer.datamodule  # type: ignore[attr-defined]
-        if not isinstance(data, DetectionData):
-            raise InputError("Give the Trainer a DetectionData as its datamodule.")
-        self.data, self.class_losses = data, self.detector.class_losses
+        data, self.class_losses = self.data, self.detector.class_losses
         if stage == "fit":
-            refuse_wrong_flags(trainer, clips=bool(self.clip_norm))
+            _refuse_wrong_flags(self.trainer, clips=bool(self.clip_norm))
             self.frequencies = Frequencies.of(data.train_split, "training")
-            epochs = (trainer.max_epochs or 0) * data.epoch_steps
-            limits = [limit for limit in (trainer.max_steps, epochs) if limit > 0]
-            self.last_step = min(limits, default=0)
-            self.schedule_steps = max(self.planned_steps(data), self.last_step)
             if self.retraining:
-                self.retraining.plan(self.schedule_steps)
+                self.retraining.plan(self._schedule_steps())
         self.calibrating.prepare(data, training=stage == "fit")
-        counted = self.frequencies or Frequencies.of(data.truth, "validation")
-        self.frequencies = counted.as_stated_in(data.truth)
+        counted = self.frequencies or Frequencies.of(data.validation.truth, "validation")
+        self.frequencies = counted.as_stated_in(data.validation.truth)
         if self.average:
             self.average.limit_detections(self.detector.max_detections)
-        self.validation = Validation(data, self.detector)
+        self._validation = Validation(data, self.detector)
 
     def planned_steps(self, data: DetectionData) -> int:
         """Epochs are counted in passes, so that every sampler gets the same number of steps."""
         return max(1, self.epochs * data.pass_steps, self.min_steps)
 
     def configure_callbacks(self) -> list[pl.Callback]:
-        fitting = self.trainer.state.fn == "fit"
-        own = [ExactResume(), SkippedData(), *filter(None, [self.retraining])]
-        return own if fitting else []
+        if self.trainer.state.fn != "fit":
+            return []
+        callbacks = [ExactResume(), SkippedData()]
+        return [*callbacks, self.retraining] if self.retraining else callbacks
 
     def configure_optimizers(self) -> Any:
-        network, schedule = self.detector.network, self.schedule
-        optimizer = optimizer_for(network, self.make_optimizer, self.parameter_groups)
+        schedule, steps, pass_steps = self.schedule, self._schedule_steps(), self.data.pass_steps
+        optimizer = optimizer_for(self.detector.network, self.make_optimizer, self.parameter_groups)
         if schedule is None:
             return optimizer
-        lengths = (self.schedule_steps, self.data.pass_steps)
-        scheduler = StepSchedule(
-            optimizer, lambda _: float(self.lr_scale * schedule(self._schedule_step(), *lengths))
-        )
-        return {
-            "optimizer": optimizer,
-            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
-        }
+
+        def factor(_: int) -> float:
+            step = self.global_step
+            if self.retraining:
+                step = self.retraining.schedule_step(step, steps)
+            return float(self.lr_scale * schedule(step, steps, pass_steps))
+
+        scheduler = {"scheduler": StepSchedule(optimizer, factor), "interval": "step"}
+        return {"optimizer": optimizer, "lr_scheduler": scheduler}
 
     def training_step(self, batches: list[TrainingBatch]) -> Tensor:
         """One optimiser step. Gradients accumulate over its passes, and Lightning makes the last
@@ -165,7 +188,7 @@ class DetectionModule(pl.LightningModule):
                 with torch.autocast(self.device.type, enabled=False):
                     self.trainer.strategy.backward(parts[-1].sum(), self.trainer.optimizers[0])
         own, ids = torch.stack(parts).detach(), [batch.ids for batch in batches]
-        self.entry = partial(Entry, self.global_step + 1, list(losses), own, ids)
+        self._entry = Entry(self.global_step + 1, list(losses), own, ids)
         return parts[-1].sum() + own[:-1].sum()
 
     def optimizer_zero_grad(self, *_: Any, **__: Any) -> None:
@@ -174,22 +197,25 @@ class DetectionModule(pl.LightningModule):
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         weights = [p for group in optimizer.param_groups for p in group["params"]]
         gradients = [p.grad for p in weights if p.grad is not None]
-        self.gradient_norm = torch.nn.utils.get_total_norm(gradients)
+        norm = torch.nn.utils.get_total_norm(gradients)
+        assert self._entry
+        self._entry = self._entry._replace(gradient_norm=norm)
         if self.clip_norm:
-            torch.nn.utils.clip_grads_with_norm_(weights, self.clip_norm, self.gradient_norm)
+            torch.nn.utils.clip_grads_with_norm_(weights, self.clip_norm, norm)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         step = self.global_step  # which Lightning raises only after this hook
         super().optimizer_step(*args, **kwargs)
         for loss in self.class_losses:
-            if (counted := loss.counted) is not None:
-                loss.update(self.trainer.strategy.reduce(counted.contiguous(), reduce_op="sum"))
+            if loss.counted is not None:
+                counted = loss.counted.contiguous()
+                loss.update(self.trainer.strategy.reduce(counted, reduce_op="sum"))
                 loss.counted = None
         if self.ema and self.average:
             age = self.retraining.stage_step(step) if self.retraining else step
             update_average(self.average, self.detector, self.ema, age)
-        entry = self.entry(self.gradient_norm)
-        if figures := self.loss_log.enter(entry, self.trainer, self.data.batching):
+        assert self._entry
+        if figures := self.loss_log.enter(self._entry, self.trainer, self.data.batching):
             self._log(step + 1, figures)
         if step + 1 == self.last_step:  # before any callback can save this step
             self.calibrating.choose(self.global_rank, self.trainer.world_size)
@@ -245,7 +271,7 @@ class DetectionModule(pl.LightningModule):
         found = detector.detect(list(batch.pictures.values()), list(batch.pictures))
         for file, why in batch.unreadable.items():
             log.warning("Skipping %s: %s.", file, why)
-        return by_image(self.data.truth, list(batch.pictures), found)
+        return by_image(self.data.validation.truth, list(batch.pictures), found)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.loss_log.read(self.trainer)  # so that a step that is not finite is never saved
@@ -266,15 +292,18 @@ class DetectionModule(pl.LightningModule):
         if self.trainer.state.fn == "fit" and checkpoint["global_step"] >= self.last_step:
             self.calibrating.settle(checkpoint["oidet"].get("norcal", 0))
 
-    def _schedule_step(self) -> int:
-        step, retraining = self.global_step, self.retraining
-        return retraining.schedule_step(step, self.schedule_steps) if retraining else step
+    def _schedule_steps(self) -> int:
+        """A Trainer that runs for longer than was planned stretches the schedule."""
+        return max(self.planned_steps(self.data), self.last_step)
 
     def _losses(self, detector: Detector, batch: TrainingBatch) -> dict[str, Tensor]:
         seed_globals(batch.seed)
         before = {} if batch.ids else {loss: loss.counted for loss in detector.class_losses}
-        sharing = [batch.sharing] if batch.sharing else []
-        losses = detector.network.losses(batch.images, batch.targets, *sharing)
+        network: Any = detector.network  # only ours take a `sharing`
+        if batch.sharing:
+            losses = network.losses(batch.images, batch.targets, batch.sharing)
+        else:
+            losses = network.losses(batch.images, batch.targets)
         if batch.ids:
             return losses
         # No photo could be read. Nothing counts, but all ranks must sum statistics of one shape.
@@ -290,3 +319,22 @@ class DetectionModule(pl.LightningModule):
             tensor = torch.tensor(value, dtype=exact, device=device)
             shown = name in ("train/loss", "val/mAP")
             self.log(name, tensor, prog_bar=shown, batch_size=1, **options)
+
+
+def _refuse_wrong_flags(trainer: Any, *, clips: bool) -> None:
+    """Those under which the module would train wrongly. `clips` says that it clips already."""
+    whole_epochs = (
+        isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches == 1
+    )
+    wrong = {
+        "accumulate_grad_batches": trainer.accumulate_grad_batches != 1,
+        "overfit_batches": trainer.overfit_batches,
+        "limit_train_batches": not whole_epochs and not trainer.fast_dev_run,
+        "sync_batchnorm": getattr(trainer.strategy, "_layer_sync", None),
+        "gradient_clip_val": clips and trainer.gradient_clip_val,
+        "precision": trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"),
+        "strategy": not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy),
+    }
+    for flag, is_set in wrong.items():
+        if is_set:
+            raise InputError(f"The Trainer's {flag} cannot be used as given: {REMEDIES[flag]}.")

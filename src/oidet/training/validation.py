@@ -36,9 +36,10 @@ class Outcome:
     def figures(self, frequencies: Frequencies) -> dict[str, float]:
         """What is logged."""
         row = {f"val/mAP_{name}": result.mAP for name, result in self.results.items()}
-        for own in list(self.results.values())[:1]:
-            bands = frequencies.band_means(own)
-            row |= {"val/mAP": own.mAP, **{f"val/mAP_{band}": mean for band, mean in bands.items()}}
+        if self.results:
+            row["val/mAP"] = self.own.mAP
+            for band, mean in frequencies.band_means(self.own).items():
+                row[f"val/mAP_{band}"] = mean
         if self.losses:
             row["val/loss"] = sum(self.losses.values())
         return row | {f"val/loss_{name}": value for name, value in self.losses.items()}
@@ -50,7 +51,7 @@ class _RunMAP(OpenImagesMAP):
 
 class Validation:
     def __init__(self, data: DetectionData, detector: Detector) -> None:
-        self.truth = truth = data.truth
+        self.truth = truth = data.validation.truth
         self.to_dataset = detector.classes.paired_with(truth.classes)
         self.protocols = [
             run_protocol(name, predicts_ancestors=detector.predicts_ancestors)

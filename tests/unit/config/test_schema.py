@@ -83,7 +83,7 @@ def outcome(small, *options):
     weights = sum(x.double().abs().sum().item() for x in module.state_dict().values())
     steps = module.planned_steps(data)
     rates = sum(module.schedule(step, steps, data.pass_steps) for step in range(steps))
-    return weights, sum(found), steps, data.epoch_steps, rates
+    return weights, sum(found), steps, data.training.epoch_steps, rates
 
 
 DECIDING = [

@@ -45,6 +45,11 @@ def mine(monkeypatch):
         ("recipe.name=mine", "recipe=NAME"),
         ("hydra/launcher=slurm", "no effect without -m"),
         ("seed=0,1", "add -m"),
+        ("sampler=[group,class_aware]", "takes one option"),
+        ("hydra.run.dir=here", "run_dir"),
+        ("seed=99999999999999999999999", "seed is 9"),
+        ("recipe.epochs=0 recipe.min_steps=0", "no steps"),
+        ("model.backbone=vgg16", "needs model=ssd"),
         ("~seed", "cannot be removed"),
         ("my-data", "dataset.root=FOLDER"),
         ("model.head=probe model.head.margin=0.2", "applies only to tsd"),
@@ -152,7 +157,9 @@ def test_forward_gives_losses_or_detections(small):
     for model in ("faster_rcnn", "retinanet", "ssd"):
         module, data = oidet.build(f"dataset.root={small}", f"model={model}")
         data.open(module.detector, training=True)
-        batch = data.pipeline.batch(*data.pipeline.load([0, 1]), np.random.default_rng(0))
+        batch = data.training.pipeline.batch(
+            *data.training.pipeline.load([0, 1]), np.random.default_rng(0)
+        )
         for part in (module, module.detector, module.detector.network):
             assert {"class", "box"} <= set(part(batch.images, batch.targets))
             assert [found.boxes.shape[1] for found in part(batch.images)] == [4, 4]
@@ -261,6 +268,15 @@ class Wrapped(oidet.Backbone):
 def test_other_tools_habits_are_answered_with_our_names(command, ours, refusal):
     message = refusal(*command.split())
     assert ours in message and "+" not in message
+
+
+def test_null_chooses_no_option(small, oidet_command):
+    assert (
+        settings_of("train", ["method=crt", "method=null"]).values
+        == settings_of("train", []).values
+    )
+    oidet_command("train", "-m", *settings(small, "sweep", *SHORT, "method=null,group"))
+    assert len(list(Path("sweep").glob("*/metrics.json"))) == 2
 
 
 def test_a_plus_changes_nothing():

@@ -44,7 +44,7 @@ def test_a_stock_trainer_gives_the_commands_weights(small):
     module, data = oidet.build(*sized(small), "ema=0.9")
     trainer = stock(max_steps=STEPS)
     trainer.fit(module, data)
-    assert data.epoch_steps < STEPS
+    assert data.training.epoch_steps < STEPS
     torch.testing.assert_close(module.state_dict(), checkpoint("run")["state_dict"], rtol=0, atol=0)
     (figures,) = trainer.validate(module, data, verbose=False)
     assert figures["val/mAP"] == metrics("run")["mAP"]
@@ -117,7 +117,9 @@ def test_with_no_hydra_and_lightnings_own_parts(small):
     (figures,) = stock().validate(loaded, data, verbose=False)
     assert figures["val/mAP"] == best.best_model_score
     photos = [photo for batch in stock().predict(loaded, data) for photo in batch]
-    assert [photo["image_id"] for photo in photos] == [data.truth.image_id(i) for i in range(4)]
+    assert [photo["image_id"] for photo in photos] == [
+        data.validation.truth.image_id(i) for i in range(4)
+    ]
     assert all(photo["boxes"].shape == (100, 4) for photo in photos)
 
 

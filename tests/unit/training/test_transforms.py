@@ -61,7 +61,9 @@ def test_settings_name_them_with_their_arguments(small, refusal):
     def built(text):
         module, data = oidet.build(f"dataset.root={small}", text)
         data.open(module.detector, training=True)
-        batch = data.pipeline.batch(*data.pipeline.load([0, 1]), np.random.default_rng(0))
+        batch = data.training.pipeline.batch(
+            *data.training.pipeline.load([0, 1]), np.random.default_rng(0)
+        )
         assert all(loss.isfinite() for loss in module(batch.images, batch.targets).values())
         return data.transforms[0]
 

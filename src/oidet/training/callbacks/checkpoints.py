@@ -19,22 +19,21 @@ NAMES = ("last", "previous", "best")
 
 
 class Checkpoints(pl.callbacks.Checkpoint):
-    """Saves every `minutes`, at each epoch's end, before each validation and at the end.
-    `record` goes into each checkpoint's `oidet` entry."""
+    """Saves every `minutes`, at each epoch's end, before each validation and at the end."""
 
     def __init__(self, folder: Path, minutes: float, history: History) -> None:
         self.last, self.previous, self.best = (folder / f"{x}.ckpt" for x in NAMES)
         self.minutes, self.history = minutes, history
-        self.record: dict[str, Any] = {}
+        self.saved_step, self.saved_at = 0, time.monotonic()
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.saved_step, self.saved_at = trainer.global_step, time.monotonic()
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: Any, optimizer: Any) -> None:
-        pl_module.loss_log.votes["save"] = time.monotonic() - self.saved_at >= 60 * self.minutes
+        pl_module.loss_log.votes.save = time.monotonic() - self.saved_at >= 60 * self.minutes
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
-        if pl_module.loss_log.tally["save"] or trainer.is_last_batch:
+        if pl_module.loss_log.tally.save or trainer.is_last_batch:
             self.save(trainer)
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -53,11 +52,6 @@ class Checkpoints(pl.callbacks.Checkpoint):
             with replacing(self.best) as draft:
                 shutil.copyfile(self.last, draft)
             write_text(record, json.dumps({"step": trainer.global_step, "mAP": mean_ap}))
-
-    def on_save_checkpoint(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        checkpoint["oidet"] = checkpoint.get("oidet", {}) | self.record
 
     def save(self, trainer: pl.Trainer) -> None:
         if trainer.global_step != self.saved_step:

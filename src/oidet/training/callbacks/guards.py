@@ -31,12 +31,12 @@ class SkippedData(pl.Callback):
     ) -> None:
         found = {file: why for micro in batch for file, why in micro.unreadable.items()}
         self.fresh |= {file: why for file, why in found.items() if file not in self.unreadable}
-        pl_module.loss_log.votes["unreadable"] = len(self.fresh)
-        pl_module.loss_log.votes["cropped_away"] += sum(micro.cropped_away for micro in batch)
+        pl_module.loss_log.votes.unreadable = len(self.fresh)
+        pl_module.loss_log.votes.cropped_away += sum(micro.cropped_away for micro in batch)
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
-        self.cropped_away += int(pl_module.loss_log.tally["cropped_away"])
-        if pl_module.loss_log.tally["unreadable"]:
+        self.cropped_away += int(pl_module.loss_log.tally.cropped_away)
+        if pl_module.loss_log.tally.unreadable:
             shares, self.fresh = from_all_ranks(self.fresh), {}
             for file, why in dict(item for share in shares for item in share.items()).items():
                 log.warning("Skipping the training photo %s: %s.", file, why)

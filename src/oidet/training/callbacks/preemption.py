@@ -30,10 +30,10 @@ class Preemption(pl.callbacks.Checkpoint):
     on_validation_start = on_train_start
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: Any, optimizer: Any) -> None:
-        pl_module.loss_log.votes["signalled"] = bool(self.signalled)
+        pl_module.loss_log.votes.signalled = bool(self.signalled)
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
-        if pl_module.loss_log.tally["signalled"]:
+        if pl_module.loss_log.tally.signalled:
             number = max(from_all_ranks(self.signalled))
             trainer._logger_connector.update_train_step_metrics()  # which would come after this
             self.save(trainer)

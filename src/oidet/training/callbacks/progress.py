@@ -34,6 +34,9 @@ class ProgressLines(pl.Callback):
 
     def __init__(self) -> None:
         self.printed = time.monotonic()
+        self.training = self.validating = (self.printed, 0)
+        """When each began, and at which step or batch."""
+        self.batches = 0
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.training = (time.monotonic(), trainer.global_step)

@@ -31,7 +31,7 @@ class ExactResume(pl.Callback):
     ) -> None:
         if trainer.state.fn != "fit":
             return
-        step, length = checkpoint["global_step"], pl_module.data.epoch_steps
+        step, length = checkpoint["global_step"], pl_module.data.training.epoch_steps
         own = checkpoint["callbacks"].get(self.state_key, {"validated_step": step})
         self.validated_step = own["validated_step"]
         epoch, done = divmod(step, length)

@@ -22,10 +22,9 @@ class Retraining(pl.Callback):
     and the run's own sampler serves.
     """
 
-    start = 0
-    """The second stage's first step."""
-
     def __init__(self, detector: Detector, share: float) -> None:
+        self.start = 0
+        """The second stage's first step."""
         self.share, self.layers = share, detector.network.class_layers()
         if not self.layers:
             raise InputError(
@@ -33,8 +32,9 @@ class Retraining(pl.Callback):
                 f"{label(detector.network)} has none."
             )
         self.weights = {weight for layer in self.layers for weight in layer.parameters()}
-        for weight in detector.parameters() if share == 1 else ():
-            weight.requires_grad_(weight in self.weights)
+        if share == 1:
+            for weight in detector.parameters():
+                weight.requires_grad_(weight in self.weights)
 
     def plan(self, steps: int) -> None:
         if self.share < 1:
@@ -57,7 +57,6 @@ class Retraining(pl.Callback):
         self.start = state_dict["start"]
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
-        pl_module.data.balanced_from = self.start or None
         if 0 < trainer.max_steps <= self.start:
             log.info(
                 "trainer.max_steps stops this run before the classifier is retrained, from step "
@@ -68,13 +67,17 @@ class Retraining(pl.Callback):
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         if trainer.global_step == self.start:
             self._begin(trainer, pl_module)
-        for layer in pl_module.detector.modules() if trainer.global_step >= self.start else ():
+        if trainer.global_step < self.start:
+            return
+        for layer in pl_module.detector.modules():
             if getattr(layer, "track_running_stats", False):  # BatchNorm's are frozen too
                 layer.eval()
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: Any, optimizer: Any) -> None:
         """DDP needs a gradient for every weight that it began with, so they are dropped here."""
-        for weight in pl_module.detector.parameters() if trainer.global_step >= self.start else ():
+        if trainer.global_step < self.start:
+            return
+        for weight in pl_module.detector.parameters():
             if weight not in self.weights:
                 weight.grad = None
 

@@ -13,8 +13,6 @@ from oidet.training.transforms.flip import Flip
 
 CROP_THRESHOLDS = (None, 0, 0.1, 0.3, 0.5, 0.7, 0.9)
 CROP_TRIALS = 50
-STRIP = 50
-"""Rows of the result that are made together. Their floats stay in the processor's cache."""
 
 
 class SSDAugmentation(Part):
@@ -93,11 +91,7 @@ def ssd_view(
     picture: np.ndarray, boxes: np.ndarray, objects: np.ndarray, side: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Colour, expand, crop and resize to a square. Only the boxes marked in `objects` steer the
-    crop; those of them that it leaves out come back without area.
-
-    The canvas, of up to 16 times the photo's pixels, is never built. Bilinear resizing reads just
-    two rows and two columns for each output pixel, so only those are gathered and coloured.
-    """
+    crop; those of them that it leaves out come back without area."""
     size = np.array(picture.shape[1::-1])
     canvas = (size * rng.uniform(1, 4)).astype(int) if rng.random() < 0.5 else size
     place = rng.uniform(0, canvas - size).astype(int)
@@ -121,48 +115,16 @@ def resized_window(
     colour: Callable[[np.ndarray], np.ndarray],
 ) -> np.ndarray:
     """The window at `origin` (x, y) of the coloured picture, with the mean all around it, resized
-    to a square as `cv2.resize` would."""
-    (columns, x, across), (rows, y, down) = (
-        _bilinear(origin[axis], extent[axis], length, side)
-        for axis, length in enumerate(picture.shape[1::-1])
-    )
-    view = np.tile(np.array(MEAN, np.float32), (side, 1))[None].repeat(side, axis=0)
-    inside, across = view[rows, columns], across.repeat(3)
-    lines = x.T.ravel()
-    beside = np.flatnonzero(~_within(lines, picture.shape[1]))
-    for start in range(0, len(y) if len(x) else 0, STRIP):
-        strip = slice(start, start + STRIP)
-        pairs = y[strip].T.ravel()
-        # NumPy gathers pixels of four bytes three times as fast as pixels of three.
-        words = cv2.cvtColor(picture.take(pairs, 0, mode="clip"), cv2.COLOR_RGB2RGBA).view("u4")
-        words = words[..., 0].take(lines, 1, mode="clip")[..., None]
-        pixels = colour(cv2.cvtColor(words.view(np.uint8), cv2.COLOR_RGBA2RGB))
-        pixels = pixels.astype(np.float32, copy=False)
-        pixels[~_within(pairs, picture.shape[0])] = pixels[:, beside] = MEAN
-        upper, lower = pixels.reshape(2, len(pairs) // 2, -1)
-        left, right = np.hsplit(_blend(upper, lower, down[strip, None]), 2)
-        inside[strip] = _blend(left, right, across).reshape(-1, len(x), 3)
-    return view
-
-
-def _blend(first: np.ndarray, second: np.ndarray, share: np.ndarray) -> np.ndarray:
-    result = second - first
-    result *= share
-    result += first
-    return result
-
-
-def _bilinear(
-    origin: int, extent: int, length: int, side: int
-) -> tuple[slice, np.ndarray, np.ndarray]:
-    """Along one axis: the N output lines that show some of the picture, the (N, 2) lines of the
-    picture that they blend, and the share of the second. One of a pair may lie outside."""
-    at = ((np.arange(side) + 0.5) * (extent / side) - 0.5).clip(0, extent - 1)
-    low = at.astype(int)
-    pairs = np.stack([low, np.minimum(low + 1, extent - 1)], axis=1) + origin
-    lines = slice(pairs[:, 1].searchsorted(0), pairs[:, 0].searchsorted(length))
-    return lines, pairs[lines], (at - low)[lines].astype(np.float32)
-
-
-def _within(lines: np.ndarray, length: int) -> np.ndarray:
-    return (lines >= 0) & (lines < length)
+    to a square. A rim of the mean, which OpenCV repeats outwards, stands for the canvas."""
+    size = np.array(picture.shape[1::-1])
+    (left, top), (right, bottom) = origin.clip(0, size), (origin + extent).clip(0, size)
+    if left == right or top == bottom:
+        return np.full((side, side, 3), MEAN, np.float32)
+    before, after = (origin < 0).astype(int), (origin + extent > size).astype(int)
+    pixels = colour(picture[top:bottom, left:right]).astype(np.float32, copy=False)
+    rim = before[1], after[1], before[0], after[0]
+    framed = cv2.copyMakeBorder(pixels, *rim, cv2.BORDER_CONSTANT, value=MEAN)
+    scale = extent / side
+    to_pixels = np.column_stack([np.diag(scale), scale / 2 - 0.5 + origin.clip(max=0) + before])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(framed, to_pixels, (side, side), None, flags, cv2.BORDER_REPLICATE)
