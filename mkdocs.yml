@@ -16,8 +16,10 @@ nav:
       - Predicting: predicting.md
       - Reports and comparisons: analysis.md
       - Scoring: scoring.md
+      - Fusing several models: fusing.md
   - Research:
       - Methods for the long tail: methods.md
+      - Results: results.md
       - Trying your own idea: extending.md
   - Notebooks: # docs/repository.py makes these pages
       - Your own data: repository/notebooks/1-your-own-data.ipynb.md
@@ -26,11 +28,12 @@ nav:
   - Open Images:
       - Downloading: downloading.md
       - The published runs: published.md
-      - Reproducing 54.9 against 65.0: reproducing.md
+      - Reproducing them: reproducing.md
       - Clusters: clusters.md
   - Reference:
       - Settings: settings.md
       - Python API: api.md
+      - What has not been tried: untried.md
       - Performance: performance.md
       - Development: development.md
       - Changes: repository/CHANGELOG.md
