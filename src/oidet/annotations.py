@@ -129,6 +129,8 @@ class Annotations:
         sizes: np.ndarray | None = None,
         source_ids: np.ndarray | None = None,
         box_areas: np.ndarray | None = None,
+        classes_listed: bool = True,
+        problems: Sequence[Problem] = (),
     ) -> "Annotations":
         """From distinct `ids` in any order, and rows whose `image` indexes them."""
         by_id = sorting(ids)
@@ -150,6 +152,8 @@ class Annotations:
             np.zeros((0, 2)) if sizes is None else sizes[by_id],
             ids[:0] if source_ids is None else source_ids[by_id],
             np.zeros(0) if box_areas is None else box_areas[box_order],
+            classes_listed,
+            tuple(problems),
         )
 
     @staticmethod
@@ -180,14 +184,18 @@ class Annotations:
                     problems.append(Problem(LEFT_OUT, ids[image], f"{file}: {error}"))
         if problems and not rows:
             raise nothing_usable("The split", problems)
-        split = Annotations.from_rows(
+        stated = None
+        if sizes:
+            stated = np.array([sizes.get(file, (np.nan, np.nan)) for file in photos], float)
+        return Annotations.from_rows(
             known,
             as_bytes(ids),
             Boxes.of(rows),
             files=as_bytes(list(photos)),
-            sizes=np.array([sizes.get(f, (np.nan,) * 2) for f in photos], float) if sizes else None,
+            sizes=stated,
+            classes_listed=classes is not None,
+            problems=problems,
         )
-        return split.changed(classes_listed=classes is not None, problems=tuple(problems))
 
     def changed(self, **changes: Any) -> "Annotations":
         """A copy in memory with some fields replaced, even of annotations that lie in a store."""
@@ -231,8 +239,9 @@ class Annotations:
     def labelled(self, images: np.ndarray, value: int) -> np.ndarray:
         """(images, classes): whether the class has an image-level label of this value there."""
         owner, rows = gather(self.label_offsets, images)
-        table, chosen = np.zeros((len(images), len(self.classes)), bool), self.label_value[rows]
-        table[owner[chosen == value], self.label_class[rows[chosen == value]]] = True
+        chosen = self.label_value[rows] == value
+        table = np.zeros((len(images), len(self.classes)), bool)
+        table[owner[chosen], self.label_class[rows[chosen]]] = True
         return table
 
     @cached_property
@@ -259,9 +268,12 @@ class Annotations:
         rank = np.argsort(np.argsort(ids)).astype(np.int16)
         above = {ids[i]: sorted(ids[j] for j in self.classes.ancestors.of(i)) for i in rank}
         digest = hashlib.sha256(json.dumps(above, sort_keys=True).encode())
-        for name in (name for name in COLUMNS if name != "files"):
+        for name in COLUMNS:
             column = getattr(self, name)
-            digest.update(np.ascontiguousarray(rank[column] if "class" in name else column).data)
+            if name in ("box_class", "label_class"):
+                column = rank[column]
+            if name != "files":
+                digest.update(np.ascontiguousarray(column).data)
         return digest.hexdigest()[:16]
 
     def restricted(self, keep: np.ndarray) -> "Annotations":
@@ -273,10 +285,8 @@ class Annotations:
         owner, below = self.classes.descendants.expand(labels.label[lost])
         implied = Labels(labels.image[lost[owner]], below, np.full(len(below), IMPLIED_ABSENT))
         labels = Labels(*map(np.concatenate, zip(labels, implied, strict=True)))
-        boxes, labels = (
-            boxes._replace(label=new[boxes.label]),
-            labels._replace(label=new[labels.label]),
-        )
+        boxes = boxes._replace(label=new[boxes.label])
+        labels = labels._replace(label=new[labels.label])
         subset = Annotations.from_rows(
             self.classes.subset(keep),
             self.ids,
@@ -290,14 +300,19 @@ class Annotations:
         """The same classes on some of the images, whose indices must ascend."""
         box_owner, boxes = gather(self.box_offsets, images)
         label_owner, labels = gather(self.label_offsets, images)
-        rows = dict.fromkeys(("ids", "files", "sizes", "source_ids"), images)
-        rows |= dict.fromkeys(("box_class", "box_corners", "box_flags", "box_areas"), boxes)
-        rows |= dict.fromkeys(("label_class", "label_value"), labels)
-        columns = {name: _rows(getattr(self, name), rows[name]) for name in rows}
         return self.changed(
+            ids=self.ids[images],
+            files=_rows(self.files, images),
+            sizes=_rows(self.sizes, images),
+            source_ids=_rows(self.source_ids, images),
             box_offsets=offsets_of(box_owner, len(images)),
+            box_class=self.box_class[boxes],
+            box_corners=self.box_corners[boxes],
+            box_flags=self.box_flags[boxes],
+            box_areas=_rows(self.box_areas, boxes),
             label_offsets=offsets_of(label_owner, len(images)),
-            **columns,
+            label_class=self.label_class[labels],
+            label_value=self.label_value[labels],
         )
 
 

@@ -3,7 +3,7 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from difflib import get_close_matches
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -60,9 +60,13 @@ class Classes:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Classes":
-        edges = tuple((child, parent) for child, parent in plain["edges"])
-        more = (tuple(plain["numbers"]), tuple(plain.get("frequencies", ())))
-        return cls(tuple(plain["ids"]), tuple(plain["names"]), edges, *more)
+        return cls(
+            tuple(plain["ids"]),
+            tuple(plain["names"]),
+            tuple((child, parent) for child, parent in plain["edges"]),
+            tuple(plain["numbers"]),
+            tuple(plain.get("frequencies", ())),
+        )
 
     def to_plain(self) -> dict[str, Any]:
         return asdict(self)
@@ -72,8 +76,8 @@ class Classes:
 
     def candidates(self, text: str) -> list[int]:
         """The classes that `text` may mean: by id, else by name, else by either's spelling."""
-        exact_id, exact_name, loose = self._lookups
-        return exact_id.get(text) or exact_name.get(text) or loose.get(spelling(text), [])
+        by_id, by_name, by_spelling = self._lookups
+        return by_id.get(text) or by_name.get(text) or by_spelling.get(spelling(text), [])
 
     def find(self, text: str) -> int:
         found = self.candidates(text)
@@ -88,21 +92,21 @@ class Classes:
 
     def indices_in(self, other: "Classes", *, by_name: bool = False) -> np.ndarray:
         """Each class's index in `other` by id, or -1. With `by_name`, a name will do too."""
-
-        def index(class_id: str, name: str) -> int:
-            found = [i for i in other.candidates(class_id) if by_name or same(i, class_id)]
-            found = found or (other.candidates(name) if by_name else [])
-            return found[0] if len(found) == 1 else -1
-
-        def same(i: int, class_id: str) -> bool:
-            return spelling(other.ids[i]) == spelling(class_id)
-
-        def taken(i: int, class_id: str) -> bool:
-            """Where Q and q are both classes here, the other's Q is not also our q."""
-            return other.ids[i] != class_id and other.ids[i] in self._lookups[0]
-
-        found = zip(map(index, self.ids, self.names), self.ids, strict=True)
-        return np.array([-1 if i < 0 or taken(i, ours) else i for i, ours in found], np.int16)
+        index = np.full(len(self), -1, np.int16)
+        own_ids = set(self.ids)
+        for i, (class_id, name) in enumerate(zip(self.ids, self.names, strict=True)):
+            found = other.candidates(class_id)
+            if by_name:
+                found = found or other.candidates(name)
+            else:
+                found = [j for j in found if spelling(other.ids[j]) == spelling(class_id)]
+            if len(found) != 1:
+                continue
+            # Where Q and q are both classes here, the other's Q is not also our q.
+            theirs = other.ids[found[0]]
+            if theirs == class_id or theirs not in own_ids:
+                index[i] = found[0]
+        return index
 
     def paired_with(self, other: "Classes") -> np.ndarray:
         """Each class's index in `other`, or -1. Ids are paired first. Of the classes that are then
@@ -128,6 +132,12 @@ class Classes:
         """For each class, itself and then all classes below it."""
         return self._reach([(parent, child) for child, parent in self.edges])
 
+    def with_edges(self, edges: Iterable[tuple[int, int]]) -> "Classes":
+        """With this hierarchy. A cycle is refused now, while the caller can name its file."""
+        linked = replace(self, edges=tuple(edges))
+        linked._reach(linked.edges)
+        return linked
+
     def with_descendants(self, wanted: Sequence[str]) -> np.ndarray:
         """Sorted indices of the classes with these ids or names, and of all below them."""
         return np.unique(self.descendants.expand(np.array([self.find(w) for w in wanted]))[1])
@@ -143,14 +153,14 @@ class Classes:
         )
 
     @cached_property
-    def _lookups(self) -> list[dict[str, list[int]]]:
-        lookups: list[dict[str, list[int]]] = [{}, {}, {}]
+    def _lookups(self) -> tuple[dict[str, list[int]], ...]:
+        by_id, by_name, by_spelling = defaultdict(list), defaultdict(list), defaultdict(list)
         for i, (class_id, name) in enumerate(zip(self.ids, self.names, strict=True)):
-            lookups[0].setdefault(class_id, []).append(i)
-            lookups[1].setdefault(name, []).append(i)
+            by_id[class_id].append(i)
+            by_name[name].append(i)
             for key in {spelling(class_id), spelling(name)}:
-                lookups[2].setdefault(key, []).append(i)
-        return lookups
+                by_spelling[key].append(i)
+        return by_id, by_name, by_spelling
 
     def _reach(self, edges: Iterable[tuple[int, int]]) -> Ragged:
         links: dict[int, list[int]] = {i: [] for i in range(len(self))}

@@ -3,7 +3,7 @@
 import csv
 import json
 from collections.abc import Mapping
-from dataclasses import replace
+from itertools import count
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -42,7 +42,8 @@ def read_class_list(source: Source) -> tuple[Classes, bool]:
     names = table.text.get(_NAME.name, table.text[_ID.name]).rows()
     if not ids:
         raise InputError(f"{table.name} lists no classes.")
-    if len(repeats := np.flatnonzero(table.text[_ID.name].codes != np.arange(len(ids)))):
+    repeats = np.flatnonzero(table.text[_ID.name].codes != np.arange(len(ids)))
+    if len(repeats):
         raise table.refusal(repeats[0], f"the class {ids[repeats[0]]!r} is listed twice")
     numbered = _numbered_order(table)
     order = numbered or range(len(ids))
@@ -56,7 +57,7 @@ def _numbered_order(table: Table) -> list[int]:
     except ValueError:
         return []
     order = sorted(range(len(numbers)), key=numbers.__getitem__)
-    for place, row in enumerate(order, int(0 not in numbers)):
+    for place, row in enumerate(order, start=0 if 0 in numbers else 1):
         if numbers[row] != place:
             cause = f"the third column must number the classes, but has {cells[row]} for {place}"
             raise table.refusal(row, cause)
@@ -67,59 +68,67 @@ def read_tree(source: HierarchySource) -> Tree:
     """Google's form, in which `Subcategory` is followed, never `Part`, and the root is skipped; or
     plain nesting, such as `{"animal": ["cat", {"dog": ["pug"]}]}`, in JSON or YAML."""
     name = "hierarchy" if isinstance(source, Mapping) else str(source)
-    tree = Tree(name, [])
+    links: list[tuple[str, str | None]] = []
+    visits = count(1)  # YAML's aliases can make millions of entries of a few lines
 
-    def fields(node: Any) -> tuple[str, list[Any]]:
-        keys = {str(k).casefold(): v for k, v in node.items()} if isinstance(node, Mapping) else {}
-        label, children = keys.get("labelname"), keys.get("subcategory") or []
-        if not isinstance(label, str) or not isinstance(children, list):
-            raise InputError(
-                f"{name}: each entry needs a LabelName and may have a Subcategory list, "
-                f"but one is {str(node)[:80]}"
-            )
-        return label.strip(), children
-
-    def walk(children: list[Any], parent: str | None, depth: int) -> None:
+    def require_room(depth: int) -> None:
         if depth > MAX_DEPTH:
             raise InputError(f"{name} is nested deeper than the limit of {MAX_DEPTH} levels.")
-        if len(tree.links) > MAX_ENTRIES:
+        if next(visits) > MAX_ENTRIES:
             raise InputError(f"{name} has more than the limit of {MAX_ENTRIES:,} entries.")
-        for label, below in map(fields, children):
-            tree.links.append((label, parent))
-            walk(below, label, depth + 1)
+
+    def walk_googles(node: Any, parent: str | None, depth: int) -> None:
+        require_room(depth)
+        label, children = _google_entry(name, node)
+        links.append((label, parent))
+        for child in children:
+            walk_googles(child, label, depth + 1)
+
+    def walk_plain(node: Any, parent: str | None, depth: int) -> None:
+        require_room(depth)
+        if isinstance(node, list):
+            for item in node:
+                walk_plain(item, parent, depth + 1)
+        elif "labelname" in _keys(node):
+            walk_googles(node, parent, depth)
+        elif "subcategory" in _keys(node):
+            raise InputError(f"{name}: an entry with a Subcategory list needs a LabelName.")
+        elif isinstance(node, Mapping):
+            for label, below in node.items():
+                links.append((str(label).strip(), parent))
+                walk_plain(below, str(label).strip(), depth + 1)
+        elif node not in (None, ""):
+            links.append((str(node).strip(), parent))
 
     data = source if isinstance(source, Mapping) else _read_nested(Path(source))
-    if not isinstance(data, Mapping) or "labelname" not in (str(k).casefold() for k in data):
-        data = {"LabelName": "", "Subcategory": _as_googles(name, data, [MAX_ENTRIES])}
-    walk(fields(data)[1], None, 0)
-    if not tree.links:
+    if "labelname" in _keys(data):
+        for child in _google_entry(name, data)[1]:
+            walk_googles(child, None, 1)
+    else:
+        walk_plain(data, None, 0)
+    if not links:
         raise InputError(f"{name} has no classes: its root needs a Subcategory list.")
-    return tree
+    return Tree(name, links)
 
 
 def _read_nested(path: Path) -> Any:
     return read_yaml(path) if path.suffix.lower() in (".yaml", ".yml") else read_json(path)
 
 
-def _as_googles(source: str, node: Any, room: list[int], depth: int = 0) -> list[dict[str, Any]]:
-    """`room` counts the entries down, since YAML's aliases can make millions of a few lines."""
-    room[0] -= 1
-    if room[0] < 0 or depth > MAX_DEPTH:
+def _keys(node: Any) -> dict[str, Any]:
+    """A mapping with its keys in lower case. Anything else has none."""
+    return {str(k).casefold(): v for k, v in node.items()} if isinstance(node, Mapping) else {}
+
+
+def _google_entry(source: str, node: Any) -> tuple[str, list[Any]]:
+    keys = _keys(node)
+    label, children = keys.get("labelname"), keys.get("subcategory") or []
+    if not isinstance(label, str) or not isinstance(children, list):
         raise InputError(
-            f"{source} is over the limit of {MAX_ENTRIES:,} entries or {MAX_DEPTH} levels."
+            f"{source}: each entry needs a LabelName and may have a Subcategory list, "
+            f"but one is {str(node)[:80]}"
         )
-    if isinstance(node, list):
-        return [entry for item in node for entry in _as_googles(source, item, room, depth + 1)]
-    if not isinstance(node, Mapping):
-        return [] if node in (None, "") else [{"LabelName": str(node)}]
-    if "labelname" in (str(key).casefold() for key in node):
-        return [dict(node)]
-    if "subcategory" in (str(key).casefold() for key in node):
-        raise InputError(f"{source}: an entry with a Subcategory list needs a LabelName.")
-    return [
-        {"LabelName": str(name), "Subcategory": _as_googles(source, below, room, depth + 1)}
-        for name, below in node.items()
-    ]
+    return label.strip(), children
 
 
 def with_parents(classes: Classes, tree: Tree) -> Classes:
@@ -130,9 +139,11 @@ def with_parents(classes: Classes, tree: Tree) -> Classes:
         raise InputError(
             f"{tree.source} names none of the dataset's classes: {some(classes.names)}."
         )
-    first = max(classes.numbers, default=0) + 1
-    numbers = classes.numbers and (*classes.numbers, *range(first, first + len(new)))
-    bands = classes.frequencies and classes.frequencies + ("",) * len(new)
+    numbers, bands = classes.numbers, classes.frequencies
+    if numbers:
+        numbers += tuple(range(max(numbers) + 1, max(numbers) + 1 + len(new)))
+    if bands:
+        bands += ("",) * len(new)
     return with_hierarchy(Classes(classes.ids + new, classes.names + new, (), numbers, bands), tree)
 
 
@@ -140,11 +151,9 @@ def with_hierarchy(classes: Classes, tree: Tree) -> Classes:
     try:
         index = {label: classes.find(label) for label, _ in tree.links}
         edges = {(index[child], index[parent]) for child, parent in tree.links if parent}
-        linked = replace(classes, edges=tuple(sorted(edges)))
-        linked.ancestors  # noqa: B018 - finds cycles while the file can still be named
+        return classes.with_edges(sorted(edges))
     except InputError as error:
         raise InputError(f"{tree.source}: {error}.") from None
-    return linked
 
 
 def write_classes(path: Path, classes: Classes) -> None:

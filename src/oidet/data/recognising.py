@@ -1,6 +1,5 @@
 """Which format a folder is in, and which of its splits are for training and validation."""
 
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -27,11 +26,12 @@ class Recognised(NamedTuple):
 def recognise(root: Path, read: Callable[[Recognised, str, str], list[Annotations]]) -> Recognised:
     """What `root` holds. Several forms of the same boxes leave nothing to guess, so `read` is
     asked for the training and validation splits of each, and the first is taken if they agree."""
-    first, *others = forms = _forms(root)
-    if others and (reason := _disagreement(forms, read)):
+    forms = _forms(root)
+    reason = _disagreement(forms, read) if len(forms) > 1 else None
+    if reason:
         ways = "".join(f"\n  {_settings(form)}" for form in forms)
         raise InputError(f"{root} holds several formats, and {reason}. Choose one:{ways}")
-    return first
+    return forms[0]
 
 
 def format_of(root: Path) -> str:
@@ -48,29 +48,48 @@ def formats_in(root: Path) -> list[str]:
 
 
 def _forms(root: Path) -> list[Recognised]:
-    """Every format that `root` is in. An archive often unpacks into a folder of its own, so the
-    search goes on below a folder that holds nothing else of use."""
+    """Every format that `root` is in."""
     if not root.exists():
         raise InputError(f"dataset.root={root} does not exist.")
     if root.is_file() and root.suffix.lower() not in (".yaml", ".yml"):
         raise InputError(f"dataset.root={root} is a file. Give the dataset's folder, unpacked.")
     layouts = [kind().for_auto() for _, kind in sorted(own_parts(LAYOUTS).items())]
-    folders = [root]
-    while len(inside := _contents(folders[0])) == 1 and len(folders) < 4:
-        if role_of(inside[0].name) or inside[0].name.lower() in ("annotations", "images"):
-            break
-        folders.insert(0, inside[0])
+    folders = _unpacked(root)
     for folder in folders:
-        if found := [Recognised(x, folder, s) for x in layouts if (s := x.splits(folder))]:
+        forms = [Recognised(layout, folder, layout.splits(folder)) for layout in layouts]
+        if found := [form for form in forms if form.splits]:
             return found
     below = [f for f in _subfolders(folders[0])[:50] if any(x.splits(f) for x in layouts)]
     if below:
         raise InputError(f"The data lies further down. Set dataset.root to one of {some(below)}.")
-    raise InputError(
-        f"{root} holds no dataset that oidet knows. It looked for YOLO's data.yaml or classes.txt "
-        "(with labels/ beside images/, or each label file beside its photo), a COCO JSON file, "
-        "VOC's XML files, and Open Images' *-annotations-bbox.csv."
-    )
+    signs = dict.fromkeys(layout.looks_for for layout in layouts if layout.looks_for)
+    lines = "".join(f"\n  {sign}" for sign in signs)
+    raise InputError(f"{root} holds no dataset that oidet knows. It looked for:{lines}")
+
+
+def _unpacked(root: Path) -> list[Path]:
+    """Where to look, the deepest first. An archive often unpacks into a folder of its own, so the
+    search goes on below a folder that holds nothing else of use."""
+    folders = [root]
+    while len(folders) < 4:
+        inside = _subfolders(folders[0])
+        if len(inside) != 1 or any(map(_may_be_annotations, folders[0].iterdir())):
+            break
+        if role_of(inside[0].name) or inside[0].name.lower() in ("annotations", "images"):
+            break
+        folders.insert(0, inside[0])
+    return folders
+
+
+def _may_be_annotations(file: Path) -> bool:
+    """Not every format need be here: a folder that is passed is still looked at afterwards."""
+    kinds = (".json", ".xml", ".yaml", ".yml", ".csv", ".names")
+    return file.suffix.lower() in kinds or file.name.lower() == "classes.txt"
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    found = sorted(filter(Path.is_dir, folder.iterdir())) if folder.is_dir() else []
+    return [path for path in found if not is_hidden(path.name)]
 
 
 def choose_splits(found: Recognised, train: str, val: str) -> tuple[str, str]:
@@ -78,7 +97,11 @@ def choose_splits(found: Recognised, train: str, val: str) -> tuple[str, str]:
     train, validation and test stand for whatever this dataset calls them."""
 
     def having(*roles: str | None) -> list[str]:
-        return next(filter(None, ([s for s in found.splits if role_of(s) == r] for r in roles)), [])
+        """The splits of the first of these roles that has any."""
+        for role in roles:
+            if splits := [split for split in found.splits if role_of(split) == role]:
+                return splits
+        return []
 
     def one(splits: list[str], setting: str) -> str:
         if len(splits) != 1:
@@ -90,13 +113,15 @@ def choose_splits(found: Recognised, train: str, val: str) -> tuple[str, str]:
 
     if train == "train" and train not in found.splits:
         usable = [split for split in having("train", "trainval", None) if split != val]
-        train = one(usable, "train_split") if usable else train
+        if usable:
+            train = one(usable, "train_split")
     if val == "train" and val not in found.splits:
         return train, train
     if val in found.splits or val not in ("val", "valid", "validation", "test"):
         return train, val
     if role_of(val) != "validation":
-        return train, one(splits, "val_split") if (splits := having(role_of(val))) else val
+        splits = having(role_of(val))
+        return train, one(splits, "val_split") if splits else val
     if role_of(train) == "trainval":  # which holds the validation split's photos too
         return train, HELD_OUT
     # A test split is left alone, unless it is all that there is.
@@ -116,8 +141,11 @@ def _disagreement(
             sides.append(read(form, *choose_splits(form, "train", "validation")))
         except InputError as error:
             return f"its {label(form.layout)} form cannot be compared ({error})"
-    pairs = (pair for other in sides[1:] for pair in zip(sides[0], other, strict=True))
-    return next((f"they differ: {how}" for a, b in pairs if (how := _difference(a, b))), None)
+    for other in sides[1:]:
+        for a, b in zip(sides[0], other, strict=True):
+            if how := _difference(a, b):
+                return f"they differ: {how}"
+    return None
 
 
 def _settings(form: Recognised) -> str:
@@ -132,13 +160,13 @@ def _settings(form: Recognised) -> str:
 def _difference(a: Annotations, b: Annotations) -> str | None:
     """How two forms of a split differ, if by more than rounding and what one cannot express."""
     one, two = _objects(a), _objects(b)
-    counts = [Counter({key: len(boxes) for key, boxes in side.items()}) for side in (one, two)]
-    for key in sorted(one.keys() | two.keys()):
-        if counts[0][key] != counts[1][key]:
-            return f"{key[0]} has {counts[0][key]} and {counts[1][key]} boxes of {key[1]}"
-        gaps = np.abs(np.array(one[key])[:, None] - np.array(two[key])).max(axis=2)
+    for image, name in sorted(one.keys() | two.keys()):
+        ours, theirs = one.get((image, name), []), two.get((image, name), [])
+        if len(ours) != len(theirs):
+            return f"{image} has {len(ours)} and {len(theirs)} boxes of {name}"
+        gaps = np.abs(np.array(ours)[:, None] - np.array(theirs)).max(axis=2)
         if max(gaps.min(axis=0).max(), gaps.min(axis=1).max()) > 0.02:
-            return f"the boxes of {key[1]} on {key[0]} lie in different places"
+            return f"the boxes of {name} on {image} lie in different places"
     return None
 
 
@@ -150,18 +178,3 @@ def _objects(split: Annotations) -> dict[tuple[str, str], list[list[float]]]:
         key = split.image_id(image[row]).rpartition("/")[2], split.classes.names[label[row]]
         objects.setdefault(key, []).append(corners[row].tolist())
     return objects
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    found = sorted(filter(Path.is_dir, folder.iterdir())) if folder.is_dir() else []
-    return [path for path in found if not is_hidden(path.name)]
-
-
-def _contents(folder: Path) -> list[Path]:
-    """The subfolders, unless there are files that may be annotations."""
-    kinds = (".json", ".xml", ".yaml", ".yml", ".csv", ".names")
-    if not folder.is_dir() or any(
-        p.suffix.lower() in kinds or p.name.lower() == "classes.txt" for p in folder.iterdir()
-    ):
-        return []
-    return _subfolders(folder)

@@ -13,7 +13,7 @@ from helpers import metrics, train
 
 from oidet.annotations import Annotations
 from oidet.config.compose import settings_of
-from oidet.data import holdout
+from oidet.data import class_files, holdout
 from oidet.data.dataset import Dataset
 from oidet.data.layouts.open_images import google_files
 from oidet.errors import InputError
@@ -205,7 +205,7 @@ def test_two_forms_must_agree():
 
 def test_what_is_not_clear_is_refused():
     write("d/notes.json", "{}")
-    with pytest.raises(InputError, match="no dataset that oidet knows"):
+    with pytest.raises(InputError, match=r"(?s)no dataset that oidet knows.*COCO.*LVIS.*YOLO"):
         Dataset("auto", "d")
     for name in ("monday", "friday"):
         coco("d/images", f"d/{name}.json", TRAIN)
@@ -218,6 +218,17 @@ def test_what_is_not_clear_is_refused():
     roboflow_yolo("e/one"), roboflow_yolo("e/two")
     with pytest.raises(InputError, match="further down"):
         Dataset("auto", "e")
+
+
+def test_a_hierarchy_that_aliases_blow_up_is_refused(monkeypatch):
+    monkeypatch.setattr(class_files, "MAX_ENTRIES", 1000)
+    levels = [f"n{i + 1}: &n{i + 1} [*n{i}, *n{i}, *n{i}]" for i in range(8)]
+    with pytest.raises(InputError, match="limit of 1,000 entries"):
+        class_files.read_tree(write("wide.yaml", "\n".join(["n0: &n0 [hen]", *levels])))
+    loop = {}
+    loop["hen"] = loop
+    with pytest.raises(InputError, match="limit of 100 levels"):
+        class_files.read_tree(loop)
 
 
 def test_open_images_under_v7_names(copied):

@@ -22,6 +22,8 @@ class Layout(Part, ABC):
     If not, every photo is `<id>.jpg`, and a folder of millions need not be listed."""
     finds_splits = False
     """Whether the splits `train` and `validation` are looked for, as `dataset=auto` does."""
+    looks_for: str | None = None
+    """The files that `splits` goes by, in words, for the message that a folder holds no dataset."""
     slack_pixels = 0
     """How far outside its photo a corner may lie without being reported."""
 

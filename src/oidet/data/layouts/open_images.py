@@ -10,10 +10,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from oidet.annotations import DIFFICULT, GROUP, NO_LABELS, Annotations, Boxes, Labels, as_bytes
+from oidet.annotations import DIFFICULT, GROUP, Annotations, Boxes, Labels, as_bytes
 from oidet.classes import Classes, respellings, spelling
-from oidet.data import class_files
-from oidet.data.class_files import Tree, read_class_list, with_hierarchy
+from oidet.data.class_files import Tree, read_class_list, read_classes, read_tree, with_hierarchy
 from oidet.data.layouts.base import Layout
 from oidet.errors import InputError, some
 from oidet.problem import LEFT_OUT, Problem, nothing_usable
@@ -24,6 +23,15 @@ from oidet.tables.delimited import opened
 from oidet.tables.reader import Column, Source, Table, read_table
 
 log = logging.getLogger(__name__)
+
+SIZE_REMEDY = "Give the photo's width and height as columns, or divide the coordinates by them"
+_GROUP = Column(
+    "IsGroupOf", number=True, aliases=("group of", "is crowd"), required=False, may_be_empty=True
+)
+_DIFFICULT = Column(
+    "IsDifficult", number=True, aliases=("difficult",), required=False, may_be_empty=True
+)
+_CONFIDENCE = Column("Confidence", number=True)
 
 
 class GoogleFiles(NamedTuple):
@@ -43,8 +51,9 @@ def google_files(name: str, root: Path, split: str) -> GoogleFiles:
             folder / "challenge-2019-label500-hierarchy.json",
         )
     folder = root / "annotations"
+    version = "oidv6-" if split == "train" else ""
     return GoogleFiles(
-        folder / f"{'oidv6-' * (split == 'train')}{split}-annotations-bbox.csv",
+        folder / f"{version}{split}-annotations-bbox.csv",
         folder / f"{split}-annotations-human-imagelabels-boxable.csv",
         folder / "class-descriptions-boxable.csv",
         folder / "bbox_labels_600_hierarchy.json",
@@ -54,6 +63,7 @@ def google_files(name: str, root: Path, split: str) -> GoogleFiles:
 @dataclass(frozen=True)
 class OpenImages(Layout):
     name = "oi_v6"
+    looks_for = "Open Images' *-annotations-bbox.csv"
     exhaustive = False
     names_photos = False
 
@@ -61,15 +71,16 @@ class OpenImages(Layout):
 
     def files(self, root: Path, split: str) -> list[Path]:
         boxes, labels, classes, hierarchy = self._paths(root, split)
-        return [boxes, classes, hierarchy, *[labels] * self.labels]
+        if self.labels:
+            return [boxes, classes, hierarchy, labels]
+        return [boxes, classes, hierarchy]
 
     def read(self, root: Path, split: str) -> Annotations:
         files = self._paths(root, split)
         if files.hierarchy.suffix == ".np":
             classes = read_tsd_classes(files.classes, files.hierarchy)
         else:
-            tree = class_files.read_tree(files.hierarchy)
-            classes = class_files.with_hierarchy(class_files.read_classes(files.classes), tree)
+            classes = with_hierarchy(read_classes(files.classes), read_tree(files.hierarchy))
         problems: list[Problem] = []
 
         def read_boxes(path: Path) -> tuple[np.ndarray, Boxes]:
@@ -103,14 +114,13 @@ class OpenImages(Layout):
         return replace(self, labels=False)
 
     def advice(self, root: Path, missing: list[Path]) -> list[str]:
-        lines = [f"To fetch the data: oidet download {self.name} --root {root}"]
+        lines = []
         if root.is_dir() and any("imagelabels" in path.name for path in missing):
-            lines.insert(
-                0,
+            lines.append(
                 "Image-level labels say which classes were verified. Without them mAP comes out "
-                "about 7 points too high, so oidet does not go on.",
+                "about 7 points too high, so oidet does not go on."
             )
-        return lines
+        return [*lines, f"To fetch the data: oidet download {self.name} --root {root}"]
 
     def _paths(self, root: Path, split: str) -> GoogleFiles:
         """Each file under the name that `oidet download` gives it, or else under one of its other
@@ -148,23 +158,13 @@ class Challenge2019(OpenImages):
     def _paths(self, root: Path, split: str) -> GoogleFiles:
         """Where Google's boxes or classes are absent, TSD's files take their place."""
         files = super()._paths(root, split)
-        boxes, classes = (
-            files.boxes.with_suffix(".txt"),
-            files.classes.with_name("cls-label-description.csv"),
-        )
+        boxes = files.boxes.with_suffix(".txt")
+        classes = files.classes.with_name("cls-label-description.csv")
         if boxes.exists() and not files.boxes.exists():
             files = files._replace(boxes=boxes)
         elif files.classes.exists() or not classes.exists():
             return files
         return files._replace(classes=classes, hierarchy=classes.with_name("class_label_tree.np"))
-
-
-_GROUP, _DIFFICULT = (
-    Column(name, number=True, aliases=aliases, required=False, may_be_empty=True)
-    for name, aliases in (("IsGroupOf", ("group of", "is crowd")), ("IsDifficult", ("difficult",)))
-)
-SIZE_REMEDY = "Give the photo's width and height as columns, or divide the coordinates by them"
-_CONFIDENCE = Column("Confidence", number=True)
 
 
 def read_box_table(source: Source) -> Table:
@@ -174,11 +174,78 @@ def read_box_table(source: Source) -> Table:
     return table
 
 
+def box_rows(table: Table, classes: Classes, *, strict: bool = True) -> tuple[np.ndarray, Boxes]:
+    """The distinct image ids, and the rows. A table in pixels must state its photos' sizes."""
+    if pixels.in_pixels(table):
+        pixels.to_fractions(table, pixels.stated_sizes(table), SIZE_REMEDY)
+    else:
+        columns.require_fractions(table)
+    codes = table.text[IMAGE.name].codes
+    flags = np.zeros(len(codes), np.uint8)
+    for column, bit in ((_GROUP, GROUP), (_DIFFICULT, DIFFICULT)):
+        if column.name in table.numbers:
+            flags[_flag(table, column, (-1, 0, 1))] |= bit  # -1 is Google's "unknown"
+    label = columns.class_indices(table, classes)
+    corners = np.ascontiguousarray(columns.corners_of(table, strict=strict))
+    return columns.image_ids(table), Boxes(codes, label, corners, flags)
+
+
 def read_label_table(source: Source) -> Table:
     table = read_table(source, "labels", (IMAGE, LABEL, _CONFIDENCE))
     if not table.text[IMAGE.name].values:
         raise InputError(f"{table.name} has no image-level labels.")
     return table
+
+
+def with_labels(
+    classes: Classes, ids: np.ndarray, boxes: Boxes, table: Table | None
+) -> Annotations:
+    """The split of these boxes and the labels in `table`, which may add images."""
+    if table is None:
+        return Annotations.from_rows(classes, ids, boxes)
+    theirs, codes = columns.image_ids(table), table.text[IMAGE.name].codes
+    label = _label_classes(table, classes)
+    value = _flag(table, _CONFIDENCE, (0, 1))
+    if label.min() < 0:
+        listed = label >= 0
+        codes, label, value = codes[listed], label[listed], value[listed]
+    by_id = np.argsort(ids, kind="stable")
+    image = by_id[np.searchsorted(ids[by_id], theirs).clip(max=len(ids) - 1)]
+    known = ids[image] == theirs
+    unmatched = np.ones(len(ids), bool)
+    unmatched[image[known]] = False
+    columns.refuse_respelt_ids(table, np.flatnonzero(~known), ids[unmatched])
+    if not known.any():
+        log.warning("%s has no image in common with the boxes. Is it their split's?", table.name)
+    new = ~known & (np.bincount(codes, minlength=len(theirs)) > 0)
+    image[new] = len(ids) + np.arange(new.sum())
+    labels = Labels(image.astype(np.int32).take(codes), label, value)
+    return Annotations.from_rows(classes, np.concatenate([ids, theirs[new]]), boxes, labels)
+
+
+def _label_classes(table: Table, classes: Classes) -> np.ndarray:
+    """Each label's class, or -1. Google's full label files have classes that no box can have."""
+    values = table.text[LABEL.name].values
+    strangers = [value for value in values if not classes.candidates(value)]
+    label = columns.class_indices(table, classes, strict=len(strangers) == len(values))
+    if strangers:
+        ignored = f"{np.count_nonzero(label < 0):,} image-level labels"
+        log.warning(
+            "%s: ignored %s of classes that are not in the class list: %s.",
+            table.name,
+            ignored,
+            some(strangers, 3),
+        )
+    return label
+
+
+def _flag(table: Table, column: Column, allowed: tuple[int, ...]) -> np.ndarray:
+    values = table.numbers.pop(column.name)
+    valid = np.isin(values, allowed)
+    if not valid.all():
+        row = valid.argmin()
+        raise table.refusal(row, f"{column.name} is {values[row]:g}; it must be 0 or 1")
+    return values == 1
 
 
 def classes_seen(tables: list[Table], tree: Tree | None, exact: bool = False) -> Classes:
@@ -204,80 +271,14 @@ def classes_seen(tables: list[Table], tree: Tree | None, exact: bool = False) ->
 
 def warn_of_merged_names(table: Table, classes: Classes, *, listed: bool) -> None:
     groups = respellings(table.text[LABEL.name].values)
-    if merged := [g for g in groups if len({tuple(classes.candidates(n)) for n in g}) < len(g)]:
+    merged = [g for g in groups if len({tuple(classes.candidates(n)) for n in g}) < len(g)]
+    if merged:
         log.warning(
             "%s: these spellings are taken for one class: %s. %s keeps them apart.",
             table.name,
             some(" and ".join(map(repr, group)) for group in merged),
             "Listing each in --classes" if listed else "--exact-names",
         )
-
-
-def box_rows(table: Table, classes: Classes, *, strict: bool = True) -> tuple[np.ndarray, Boxes]:
-    """The distinct image ids, and the rows. A table in pixels must state its photos' sizes."""
-    if pixels.in_pixels(table):
-        pixels.to_fractions(table, pixels.stated_sizes(table), SIZE_REMEDY)
-    else:
-        columns.require_fractions(table)
-    codes = table.text[IMAGE.name].codes
-    flags = np.zeros(len(codes), np.uint8)
-    for column, bit in ((_GROUP, GROUP), (_DIFFICULT, DIFFICULT)):
-        if column.name in table.numbers:
-            flags[_flag(table, column, (-1, 0, 1))] |= bit  # -1 is Google's "unknown"
-    label = columns.class_indices(table, classes)
-    corners = np.ascontiguousarray(columns.corners_of(table, strict=strict))
-    return columns.image_ids(table), Boxes(codes, label, corners, flags)
-
-
-def with_labels(
-    classes: Classes, ids: np.ndarray, boxes: Boxes, table: Table | None
-) -> Annotations:
-    """The split of these boxes and the labels in `table`, which may add images."""
-    labels = NO_LABELS
-    if table is not None:
-        theirs, label = columns.image_ids(table), _label_classes(table, classes)
-        codes, value = table.text[IMAGE.name].codes, _flag(table, _CONFIDENCE, (0, 1))
-        if not (listed := label >= 0).all():
-            codes, label, value = codes[listed], label[listed], value[listed]
-        by_id = np.argsort(ids, kind="stable")
-        image = by_id[np.searchsorted(ids[by_id], theirs).clip(max=len(ids) - 1)]
-        known = ids[image] == theirs
-        unmatched = np.ones(len(ids), bool)
-        unmatched[image[known]] = False
-        columns.refuse_respelt_ids(table, np.flatnonzero(~known), ids[unmatched])
-        if not known.any():
-            log.warning(
-                "%s has no image in common with the boxes. Is it their split's?", table.name
-            )
-        new = ~known & (np.bincount(codes, minlength=len(theirs)) > 0)
-        image[new] = len(ids) + np.arange(new.sum())
-        ids = np.concatenate([ids, theirs[new]])
-        labels = Labels(image.astype(np.int32).take(codes), label, value)
-    return Annotations.from_rows(classes, ids, boxes, labels)
-
-
-def _label_classes(table: Table, classes: Classes) -> np.ndarray:
-    """Each label's class, or -1. Google's full label files have classes that no box can have."""
-    values = table.text[LABEL.name].values
-    strangers = [value for value in values if not classes.candidates(value)]
-    label = columns.class_indices(table, classes, strict=len(strangers) == len(values))
-    if strangers:
-        ignored = f"{np.count_nonzero(label < 0):,} image-level labels"
-        log.warning(
-            "%s: ignored %s of classes that are not in the class list: %s.",
-            table.name,
-            ignored,
-            some(strangers, 3),
-        )
-    return label
-
-
-def _flag(table: Table, column: Column, allowed: tuple[int, ...]) -> np.ndarray:
-    values = table.numbers.pop(column.name)
-    if not (valid := np.isin(values, allowed)).all():
-        row = valid.argmin()
-        raise table.refusal(row, f"{column.name} is {values[row]:g}; it must be 0 or 1")
-    return values == 1
 
 
 def read_tsd_classes(descriptions: Path, tree: Path) -> Classes:
@@ -297,12 +298,10 @@ def read_tsd_classes(descriptions: Path, tree: Path) -> Classes:
     if getattr(matrix, "shape", None) != (len(classes) + 1,) * 2:
         raise InputError(f"{tree} is not the tree of the {len(classes)} classes in {descriptions}.")
     edges = tuple((a, b) for a, b in np.argwhere(matrix[1:, 1:]).tolist() if a != b)
-    linked = replace(classes, edges=edges)
     try:
-        linked.ancestors  # noqa: B018 - finds cycles while the file can still be named
+        return classes.with_edges(edges)
     except InputError as error:
         raise InputError(f"{tree}: {error}.") from None
-    return linked
 
 
 def read_tsd_boxes(
@@ -311,7 +310,8 @@ def read_tsd_boxes(
     """Records of: photo path, verified classes (unused), box count, then a line for each box.
     A box that cannot be used is added to `problems`."""
     ids: dict[str, int] = {}
-    images, values, number = array("i"), array("d"), 0
+    images, values = array("i"), array("d")
+    number = 0
 
     def filled(stream: io.TextIOWrapper) -> Iterator[str]:
         nonlocal number
@@ -325,15 +325,17 @@ def read_tsd_boxes(
             for photo in lines:
                 if not photo.lower().endswith(".jpg") or len(photo) > MAX_ID_LENGTH:
                     raise ValueError(f"expected a photo's path, not {photo[:60]!r}")
-                if (stem := PurePosixPath(photo.replace("\\", "/")).stem) in ids:
+                stem = PurePosixPath(photo.replace("\\", "/")).stem
+                if stem in ids:
                     raise ValueError(f"{photo} has a record already")
                 image = ids[stem] = len(ids)
                 next(lines)
                 for _ in range(int(next(lines))):
-                    if len(cells := next(lines).split()) != 6:  # the records are out of step
+                    cells = next(lines).split()
+                    if len(cells) != 6:  # the records are out of step
                         raise ValueError("a box is `class xmin ymin xmax ymax group-of`")
                     try:
-                        values.extend(_box(cells, len(classes)))
+                        values.extend(_tsd_box(cells, len(classes)))
                         images.append(image)
                     except ValueError as error:
                         problems.append(Problem(LEFT_OUT, stem, f"{path}, row {number}: {error}"))
@@ -352,7 +354,7 @@ def read_tsd_boxes(
     return as_bytes(list(ids)), boxes
 
 
-def _box(cells: list[str], classes: int) -> list[float]:
+def _tsd_box(cells: list[str], classes: int) -> list[float]:
     box = list(map(float, cells))
     if not (box[0].is_integer() and 1 <= box[0] <= classes):
         raise ValueError(f"unknown class {box[0]:g}; classes are numbered from 1 to {classes}")

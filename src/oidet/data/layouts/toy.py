@@ -82,9 +82,11 @@ def classes() -> Classes:
 
 def draw(root: Path, extremes: dict[str, tuple[int, int]] = EXTREMES) -> None:
     log.info("Drawing the toy dataset.")
-    rng, known = np.random.default_rng(SEED), classes()
+    rng = np.random.default_rng(SEED)
+    known = classes()
     for split, (most, fewest) in extremes.items():
-        files, folder = google_files("toy", root, split), root / Toy().photo_folder(split)
+        files = google_files("toy", root, split)
+        folder = root / Toy().photo_folder(split)
         folder.mkdir(parents=True)
         files.boxes.parent.mkdir(exist_ok=True)
         counts = np.geomspace(most, fewest, len(LEAVES)).round().astype(int)
@@ -145,7 +147,8 @@ def _picture(
         corners = rng.uniform(0, size - sides, (30, 2))
         tries = np.hstack([corners, corners + sides])
         covered = ioa(tries, places).sum(axis=1) + ioa(places, tries).sum(axis=0)
-        places.append(box := tries[covered.argmin()])
+        box = tries[covered.argmin()]
+        places.append(box)
         cells = [(0.0, 0.0), (0.6, 0.0), (0.0, 0.6), (0.6, 0.6)] if group else [(0.0, 0.0)]
         for cell in cells:
             _paint(pixels, label, box[:2] + sides * cell, sides * (0.4 if group else 1), rng)

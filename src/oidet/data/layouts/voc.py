@@ -3,9 +3,9 @@
 import math
 import posixpath
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, ParseError
@@ -32,27 +32,34 @@ from oidet.errors import InputError, some
 from oidet.problem import LEFT_OUT, UNLABELLED, Problem, nothing_usable
 from oidet.tables.text_files import read_lines
 
+MAX_DEPTH = 32
+MAX_BYTES = 16 << 20
+
 
 class VOC(Layout):
     name = "voc"
+    looks_for = "VOC's XML files"
     slack_pixels = 1  # many tools count from 0, where VOC counts from 1
 
     def files(self, root: Path, split: str) -> list[Path]:
-        listing, paths, _ = _split(root, split)
-        return [listing] * (listing.is_file() or not paths) + list(paths.values())
+        paths, _ = _xml_files(root, split)
+        listing = _listing(root, split)
+        if paths and not listing.is_file():
+            return list(paths.values())
+        return [listing, *paths.values()]
 
     def read(self, root: Path, split: str) -> Annotations:
-        listing, paths, problems = _split(root, split)
+        paths, problems = _xml_files(root, split)
         photos = set(files_below(root / self.photos_in(root, split), SUFFIXES))
-        annotations = read_voc(paths, photos)
-        if not listing.is_file() and len(self.splits(root)) == 1:
+        annotations = _read_files(paths, photos)
+        if not _listing(root, split).is_file() and len(self.splits(root)) == 1:
             used = {file.decode() for file in annotations.files}
             for photo in sorted(photos - used):
-                if (stem := without_suffix(photo)) not in paths:
-                    problems.append(
-                        Problem(UNLABELLED, stem, f"{photo} has no XML, and is left out")
-                    )
-        return replace(annotations, problems=(*problems, *annotations.problems))
+                stem = without_suffix(photo)
+                if stem not in paths:
+                    detail = f"{photo} has no XML, and is left out"
+                    problems.append(Problem(UNLABELLED, stem, detail))
+        return annotations.changed(problems=(*problems, *annotations.problems))
 
     def photo_folder(self, split: str) -> str:
         return "JPEGImages"
@@ -62,16 +69,21 @@ class VOC(Layout):
         listed = _listing(root, split).is_file()
         if (root / own).is_dir() and (listed or not (root / own / split).is_dir()):
             return own
-        if not listed and has_photos(root / (beside := common_folder(_group(root, split))), 0):
-            return beside or "."
+        if not listed:
+            beside = common_folder(_unlisted(root, split))
+            if has_photos(root / beside, depth=0):
+                return beside or "."
         photos = list(files_below(root, SUFFIXES))
-        photos = by_split(photos).get(split, photos) if not listed else photos
+        if not listed:
+            photos = by_split(photos).get(split, photos)
+        if not photos:
+            return own
         inside = [photo for photo in photos if "images/" in photo.lower()] or photos
-        return (common_folder(inside) or ".") if photos else own
+        return common_folder(inside) or "."
 
     def splits(self, root: Path) -> list[str]:
         found = sorted(files_below(root, {".xml"}, 3))
-        if not any(is_voc(root / file) for file in found[:: max(1, len(found) // 20)]):
+        if not any(_is_voc_file(root / file) for file in found[:: max(1, len(found) // 20)]):
             return []
         if any("/imagesets/" in file.lower() for file in files_below(root, {".txt"}, 4)):
             return []  # the dataset lies further down, with lists that divide it
@@ -81,12 +93,31 @@ class VOC(Layout):
         return lists or list(by_split(found))
 
     def advice(self, root: Path, missing: list[Path]) -> list[str]:
-        if not (splits := self.splits(root)):
+        splits = self.splits(root)
+        if not splits:
             return []
         return [
             f"The splits here are {some(splits)}. dataset=auto picks among them, and holds photos "
             "out for validation if there is no split for it."
         ]
+
+
+def _xml_files(root: Path, split: str) -> tuple[dict[str, Path], list[Problem]]:
+    """The file of each of the split's ids, and the faults of the split's list."""
+    listing = _listing(root, split)
+    if not listing.is_file():
+        return _by_id(root, _unlisted(root, split)), []
+    if (root / "Annotations").is_dir():
+        files = files_below(root / "Annotations", {".xml"})
+        paths = {without_suffix(file, {".xml"}): root / "Annotations" / file for file in files}
+    else:
+        paths = _by_id(root, list(files_below(root, {".xml"})))
+    ids, problems = _read_list(listing, paths)
+    return {image_id: paths[image_id] for image_id in ids}, problems
+
+
+def _listing(root: Path, split: str) -> Path:
+    return _lists(root).get(split, root / "ImageSets" / "Main" / f"{split}.txt")
 
 
 def _lists(root: Path) -> dict[str, Path]:
@@ -101,52 +132,7 @@ def _lists(root: Path) -> dict[str, Path]:
     return lists if lists and WHOLE in by_split(files_below(root, {".xml"})) else {}
 
 
-def _listing(root: Path, split: str) -> Path:
-    return _lists(root).get(split, root / "ImageSets" / "Main" / f"{split}.txt")
-
-
-def _split(root: Path, split: str) -> tuple[Path, dict[str, Path], list[Problem]]:
-    """The split's list, which need not exist; each id's XML file; and the faults of the list."""
-    listing = _listing(root, split)
-    if not listing.is_file():
-        return listing, _by_id(root, _group(root, split)), []
-    if (root / "Annotations").is_dir():
-        files = files_below(root / "Annotations", {".xml"})
-        paths = {without_suffix(file, {".xml"}): root / "Annotations" / file for file in files}
-    else:
-        paths = _by_id(root, list(files_below(root, {".xml"})))
-    ids, problems = read_split(listing, paths)
-    return listing, {image_id: paths[image_id] for image_id in ids}, problems
-
-
-def _group(root: Path, split: str) -> list[str]:
-    """The XML files of a split that has no list. A folder without any splits is all training."""
-    texts = files_below(root, {".txt"}, 4)
-    if split != WHOLE and (_lists(root) or any("imagesets/" in file.lower() for file in texts)):
-        return []
-    groups = by_split(files_below(root, {".xml"}))
-    return groups.get(split) or groups.get(WHOLE, []) * (role_of(split) in ("train", "trainval"))
-
-
-def _by_id(root: Path, files: list[str]) -> dict[str, Path]:
-    folder = common_folder(files)
-    return {
-        without_suffix(file, {".xml"}).removeprefix(folder).lstrip("/"): root / file
-        for file in files
-    }
-
-
-MAX_DEPTH = 32
-MAX_BYTES = 16 << 20
-
-
-class _Object(NamedTuple):
-    name: str
-    corners: list[float]
-    difficult: bool
-
-
-def read_split(path: Path, known: Collection[str]) -> tuple[list[str], list[Problem]]:
+def _read_list(path: Path, known: Collection[str]) -> tuple[list[str], list[Problem]]:
     """The listed ids that are among the `known` ones, and the lines that name none of them."""
     lines = read_lines(path)
     if lines and re.sub(r"[\W_]", "", lines[0][1]).lower() == "imageid":
@@ -158,7 +144,8 @@ def read_split(path: Path, known: Collection[str]) -> tuple[list[str], list[Prob
         first_cell = re.split(r"[,;\t|]", line)[0].strip(' "')
         stem = without_suffix(line.replace("\\", "/"), {*SUFFIXES, ".xml"})
         meanings = (line, stem, posixpath.basename(stem), first_cell)
-        if image_id := next((text for text in meanings if text in known), None):
+        image_id = next((text for text in meanings if text in known), None)
+        if image_id:
             ids.append(image_id)
         else:
             detail = f"{path}, line {number}: there is no {stem[:200]}.xml"
@@ -170,11 +157,50 @@ def read_split(path: Path, known: Collection[str]) -> tuple[list[str], list[Prob
     return list(dict.fromkeys(ids)), problems
 
 
-def read_voc(paths: Mapping[str, Path], photos: Collection[str] = ()) -> Annotations:
+def _unlisted(root: Path, split: str) -> list[str]:
+    """The XML files of a split that has no list. A folder without any splits is all training."""
+    texts = files_below(root, {".txt"}, 4)
+    if split != WHOLE and (_lists(root) or any("imagesets/" in file.lower() for file in texts)):
+        return []
+    groups = by_split(files_below(root, {".xml"}))
+    if split not in groups and role_of(split) in ("train", "trainval"):
+        return groups.get(WHOLE, [])
+    return groups.get(split, [])
+
+
+def _by_id(root: Path, files: list[str]) -> dict[str, Path]:
+    folder = common_folder(files)
+    return {
+        without_suffix(file, {".xml"}).removeprefix(folder).lstrip("/"): root / file
+        for file in files
+    }
+
+
+class _Object(NamedTuple):
+    name: str
+    corners: list[float]
+    flags: int
+
+
+def _read_files(paths: Mapping[str, Path], photos: set[str]) -> Annotations:
     """From each image's id to its XML file. `photos` are the files in the folder of photos."""
-    stems = Counter(posixpath.splitext(photo)[0] for photo in photos)
-    by_stem = {stem: p for p in photos if stems[stem := posixpath.splitext(p)[0]] == 1}
-    there = set(photos)
+    by_stem = defaultdict(list)
+    for photo in photos:
+        by_stem[posixpath.splitext(photo)[0]].append(photo)
+
+    def photo_of(image_id: str, stated: PureWindowsPath) -> str:
+        """<filename> often outlives a renaming, so a photo named like the XML file comes first."""
+        agrees = stated.stem == paths[image_id].stem and stated.suffix.lower() in SUFFIXES
+        file = image_id + (stated.suffix if agrees else ".jpg")
+        if file in photos:
+            return file
+        if len(by_stem[image_id]) == 1:
+            return by_stem[image_id][0]
+        other = posixpath.join(posixpath.dirname(image_id), stated.name)
+        if other in photos and posixpath.splitext(other)[0] not in paths:
+            return other
+        return file
+
     ids: list[str] = []
     files, sizes = [], []
     objects: list[tuple[int, _Object]] = []
@@ -194,28 +220,47 @@ def read_voc(paths: Mapping[str, Path], photos: Collection[str] = ()) -> Annotat
                 objects.append((len(ids), _object(entry, size)))
             except InputError as error:
                 problems.append(Problem(LEFT_OUT, image_id, f"{path}, object {number}: {error}"))
-        # <filename> often outlives a renaming, so a photo named like the XML file comes first.
-        stated = PureWindowsPath(root.findtext("filename", "").strip())
-        agrees = stated.stem == path.stem and stated.suffix.lower() in SUFFIXES
-        file = image_id + (stated.suffix if agrees else ".jpg")
-        other = posixpath.join(posixpath.dirname(image_id), stated.name)
-        if file not in there:
-            unclaimed = other in there and posixpath.splitext(other)[0] not in paths
-            file = by_stem.get(image_id, other if unclaimed else file)
         ids.append(image_id)
-        files.append(file)
+        files.append(photo_of(image_id, PureWindowsPath(root.findtext("filename", "").strip())))
         sizes.append(size)
     if problems and not objects:
         raise nothing_usable(next(iter(paths.values())).parent, problems)
     classes = Classes.named((row.name for _, row in objects), exact=True)
-    rows = [(i, classes.find(o.name), o.corners, o.difficult * DIFFICULT) for i, o in objects]
-    split = Annotations.from_rows(
-        classes, as_bytes(ids), Boxes.of(rows), files=as_bytes(files), sizes=np.array(sizes, float)
+    rows = [(image, classes.find(o.name), o.corners, o.flags) for image, o in objects]
+    return Annotations.from_rows(
+        classes,
+        as_bytes(ids),
+        Boxes.of(rows),
+        files=as_bytes(files),
+        sizes=np.array(sizes, float),
+        classes_listed=False,
+        problems=problems,
     )
-    return replace(split, classes_listed=False, problems=tuple(problems))
 
 
-def is_voc(path: Path) -> bool:
+def _parse(path: Path) -> Element:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is larger than the limit of 16 MB for one image's annotations")
+    depth = 0
+    try:
+        with path.open("rb") as file:
+            for event, element in iterparse(file, ("start", "end")):
+                element.tag = element.tag.rpartition("}")[2].lower()
+                depth += 1 if event == "start" else -1
+                if depth > MAX_DEPTH:
+                    raise InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH}")
+    except DefusedXmlException:
+        raise InputError(f"{path} declares XML entities, which oidet does not expand") from None
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from None
+    except (ParseError, LookupError, ValueError) as error:
+        raise InputError(f"{path} is not valid UTF-8 XML, or is truncated: {error}") from None
+    return element
+
+
+def _is_voc_file(path: Path) -> bool:
     try:
         return _is_voc(_parse(path))
     except InputError:
@@ -226,16 +271,6 @@ def _is_voc(root: Element) -> bool:
     return root.tag == "annotation" or any(
         root.find(tag) is not None for tag in ("size", "object/bndbox")
     )
-
-
-def _number(element: Element, tag: str) -> float:
-    text = element.findtext(tag, "").strip()
-    try:
-        if math.isfinite(value := float(text.replace(",", "."))):
-            return value
-    except ValueError:
-        pass
-    raise InputError(f"<{tag}> is {f'{text[:40]!r}, not a number' if text else 'missing'}")
 
 
 def _size(root: Element) -> tuple[float, float]:
@@ -260,26 +295,15 @@ def _object(entry: Element, size: tuple[float, float]) -> _Object:
     width, height = size[0] or 1, size[1] or 1
     # VOC's corners count from 1 and include their last pixel.
     corners = [(x1 - 1) / width, (y1 - 1) / height, x2 / width, y2 / height]
-    return _Object(name, corners, difficult in ("1", "true"))
+    return _Object(name, corners, DIFFICULT if difficult in ("1", "true") else 0)
 
 
-def _parse(path: Path) -> Element:
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is larger than the limit of 16 MB for one image's annotations")
-    depth = 0
-    try:
-        with path.open("rb") as file:
-            for event, element in iterparse(file, ("start", "end")):
-                element.tag = element.tag.rpartition("}")[2].lower()
-                depth += 1 if event == "start" else -1
-                if depth > MAX_DEPTH:
-                    raise InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH}")
-    except DefusedXmlException:
-        raise InputError(f"{path} declares XML entities, which oidet does not expand") from None
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}") from None
-    except (ParseError, LookupError, ValueError) as error:
-        raise InputError(f"{path} is not valid UTF-8 XML, or is truncated: {error}") from None
-    return element
+def _number(element: Element, tag: str) -> float:
+    text = element.findtext(tag, "").strip()
+    if not text:
+        raise InputError(f"<{tag}> is missing")
+    with suppress(ValueError):
+        value = float(text.replace(",", "."))
+        if math.isfinite(value):
+            return value
+    raise InputError(f"<{tag}> is {text[:40]!r}, not a number")
