@@ -3,10 +3,11 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -59,36 +60,38 @@ class Dataset:
     split_seed: int = 0
     val_list: str | None = None
 
+    # These follow from the fields. They are no fields themselves, since those describe a run.
+    if TYPE_CHECKING:
+        layout: Layout = field(init=False)
+        folder: Path = field(init=False)
+        _notices: "_Notices" = field(init=False)
+
     def __post_init__(self) -> None:
+        settle = partial(object.__setattr__, self)  # as a frozen dataclass must
         if not isinstance(self.format, Layout):
             require_choice("dataset", self.format, [AUTO, *own_parts(LAYOUTS)])
+        require("dataset.", val_fraction=self.val_fraction, split_seed=self.split_seed)
         for key in ("root", "train_split", "val_split"):  # a Path, or a split such as 2012
-            object.__setattr__(self, key, str(getattr(self, key)))
+            settle(key, str(getattr(self, key)))
         if self.classes is not None:
             names = self.classes if isinstance(self.classes, list | tuple) else [self.classes]
-            object.__setattr__(self, "classes", [str(name) for name in names])
-        require("dataset.", val_fraction=self.val_fraction, split_seed=self.split_seed)
+            settle("classes", [str(name) for name in names])
         found = self._find()
-        vars(self).update(_found=found, _said=set(), _classes={})
+        settle("layout", found.layout)
+        settle("folder", found.root)
         if found.splits:
             train, val = choose_splits(found, self.train_split, self.val_split)
-            vars(self).update(train_split=train, val_split=val)
-
-    @property
-    def layout(self) -> Layout:
-        return vars(self)["_found"].layout
+            settle("train_split", train)
+            settle("val_split", val)
+        settle("_notices", _Notices(self, found.splits))
 
     @property
     def name(self) -> str:
         return label(self.layout)
 
     @property
-    def folder(self) -> Path:
-        return vars(self)["_found"].root
-
-    @property
     def cache_folder(self) -> Path:
-        return Path(self.cache).expanduser() if self.cache else default_cache()
+        return _path(self.cache) if self.cache else default_cache()
 
     @property
     def exhaustive(self) -> bool:
@@ -108,18 +111,22 @@ class Dataset:
 
     def describe(self) -> dict[str, Any]:
         """The `dataset` settings that lead to it from any folder."""
-        values = {field.name: describe(getattr(self, field.name)) for field in fields(self)[1:]}
-        layout = {"name": self.name} if short_name(type(self.layout)) else describe(self.layout)
-        layout |= {"name": AUTO} if self.format == AUTO else {}
+        if self.format == AUTO:
+            values: dict[str, Any] = {"name": AUTO}
+        elif short_name(type(self.layout)):
+            values = {"name": self.name}
+        else:
+            values = dict(describe(self.layout))
+        values |= {x.name: describe(getattr(self, x.name)) for x in fields(self)[1:]}
         paths = {"root": self.folder, "hierarchy": self.hierarchy, "val_list": self.val_list}
-        whole = {key: str(Path(str(p)).expanduser().resolve()) for key, p in paths.items() if p}
-        return layout | values | whole
+        return values | {key: str(_path(path).resolve()) for key, path in paths.items() if path}
 
     def files(self, split: str, *, labels: bool = True) -> list[Path]:
         return self._layout(labels).files(self.folder, self._source(split))
 
     def require_files(self, files: Sequence[Path]) -> None:
-        if not (missing := [path for path in dict.fromkeys(files) if not path.is_file()]):
+        missing = [path for path in dict.fromkeys(files) if not path.is_file()]
+        if not missing:
             return
         state = "lacks these files" if self.folder.is_dir() else "does not exist. It should hold"
         lines = [f"dataset.root={self.root} {state}:", *(f"  {path}" for path in missing[:8])]
@@ -133,11 +140,15 @@ class Dataset:
 
     def training(self, *, labels: bool = False) -> Stored:
         """The training split, in float32 to halve its size."""
-        return self._told(self.train_split, self._open(self.train_split, labels, training=True))
+        split = self._open(self.train_split, labels, training=True)
+        self._notices.opened(self.train_split, split)
+        return split
 
     def validation(self) -> Stored:
         """In float64, so that overlaps come out as in Google's evaluator."""
-        return self._told(self.val_split, self._open(self.val_split, True, training=False))
+        split = self._open(self.val_split, True, training=False)
+        self._notices.opened(self.val_split, split)
+        return split
 
     def save_split(self, folder: Path, train: Annotations, validation: Annotations) -> None:
         """If the validation split is held out, write the ids on each side to `folder`."""
@@ -167,14 +178,14 @@ class Dataset:
         training = training or self.val_split == HELD_OUT
         split = self.train_split if training else self.val_split
         chosen = self.train_photos if training else self.val_photos
-        shards = Shards(Path(self.shards).expanduser()) if self.shards else None
+        shards = Shards(_path(self.shards)) if self.shards else None
         usual = str(chosen or self.layout.photo_folder(split))
         folder = str(chosen or self.layout.photos_in(self.folder, split))
         # Shards are read where the photos are absent, so a folder that had to be looked for
         # cannot be part of their names. The split's name takes its place.
         own = _prefix(split.removesuffix(".json"), split)
-        by_split = not chosen and (bool(shards.names(own)) if shards else folder != usual)
-        prefix = own if by_split else _prefix(usual, split)
+        looked_for = bool(shards.names(own)) if shards and not chosen else folder != usual
+        prefix = own if looked_for else _prefix(usual, split)
         return PhotoSource(self.folder / folder, prefix, shards, self.exif, self.check_sizes)
 
     def photo_digest(self, split: Annotations, *, training: bool) -> str:
@@ -189,15 +200,16 @@ class Dataset:
             )
             return [one._open(train, False, training=True), one._open(val, True, training=False)]
 
-        root = Path(self.root).expanduser()
+        root = _path(self.root)
         if self.format == AUTO:
             return recognise(root, read)
         layout = own_parts(LAYOUTS)[self.format]() if isinstance(self.format, str) else self.format
         return Recognised(layout, root, layout.splits(root) if layout.finds_splits else [])
 
     def _open(self, split: str, labels: bool, *, training: bool) -> Stored:
-        layout, files = self._layout(labels), self.files(split, labels=labels)
-        files += [Path(str(file)).expanduser() for file in (self.hierarchy, self.val_list) if file]
+        layout = self._layout(labels)
+        files = self.files(split, labels=labels)
+        files += [_path(file) for file in (self.hierarchy, self.val_list) if file]
         self.require_files(files)
         source = self.photos(training=training)
         there = source.files() if layout.names_photos else []
@@ -214,9 +226,11 @@ class Dataset:
 
         parser = [describe(layout), code_digest(describe(layout))]
         listing = hashlib.sha256("\n".join(there).encode(errors="replace")).hexdigest()
-        held = self.val_split == HELD_OUT and (self.val_fraction, self.split_seed)
-        options = [self._source(split), training, self.classes, self.exact_names, held]
-        key = [parser, listing, there and self.exif, *options]
+        key = [parser, listing, self._source(split), training, self.classes, self.exact_names]
+        if there:
+            key.append(self.exif)
+        if self.val_split == HELD_OUT:
+            key += [self.val_fraction, self.split_seed]
         purpose = "training" if training else "scoring"
         return open_store(self.cache_folder, files, key, parse, purpose)
 
@@ -225,48 +239,15 @@ class Dataset:
             split = cleaning.with_spellings_merged(split)
         if self.val_split == HELD_OUT:
             if self.val_list:
-                held = holdout.listed(split, Path(str(self.val_list)).expanduser())
+                held = holdout.listed(split, _path(self.val_list))
             else:
                 held = holdout.hold_out(split, self.val_fraction, self.split_seed)
             split = holdout.side(split, held, training=training)
         if self.hierarchy:
-            split = cleaning.with_tree(split, Path(str(self.hierarchy)).expanduser())
+            split = cleaning.with_tree(split, _path(self.hierarchy))
             if self.exhaustive and not training:
                 split = cleaning.with_absent_classes(split)
         return split
-
-    def _told(self, name: str, split: Stored) -> Stored:
-        """Say what was found and what was left out, which a store remembers."""
-        held, splits = self.val_split == HELD_OUT, vars(self)["_found"].splits
-        if splits:
-            used = [f"training is {self.train_split}"] * (self.train_split in splits)
-            used += [f"validation is {self.val_split}"] * (not held)
-            if unused := [s for s in splits if s not in (self.train_split, self.val_split)]:
-                used.append(f"not used: {some(unused)}")
-            self._say(logging.INFO, f"Found {self.name} in {self.folder}: {'; '.join(used)}.")
-        if held:
-            share = f"{100 * self.val_fraction:g}% of each class's images"
-            which = f"the images in {self.val_list}" if self.val_list else share
-            self._say(logging.INFO, f"Validation is {HELD_OUT}: {which}, taken from training.")
-        if held and self.val_photos:
-            self._say(logging.WARNING, "dataset.val_photos has no effect on a held-out split.")
-        if not held and (self.val_list or self.split_seed or self.val_fraction != VAL_FRACTION):
-            settings = "dataset.val_fraction, split_seed and val_list"
-            self._say(logging.WARNING, f"{settings} apply only to dataset.val_split={HELD_OUT}.")
-        for line in summaries(split.problems):
-            self._say(logging.WARNING, f"In the split {name}: {line}")
-        opened = vars(self)["_classes"]
-        opened[name] = split.classes
-        if self.train_split in opened and self.val_split in opened:
-            merged = spelling_problems(opened[self.train_split], opened[self.val_split])
-            for line in summaries(merged):
-                self._say(logging.WARNING, f"In the split {self.val_split}: {line}")
-        return split
-
-    def _say(self, level: int, message: str) -> None:
-        if message not in (said := vars(self)["_said"]):
-            said.add(message)
-            log.log(level, message)
 
     def _source(self, split: str) -> str:
         return self.train_split if split == HELD_OUT else split
@@ -283,6 +264,59 @@ class Dataset:
             return classes.with_descendants(wanted)
         except InputError as error:
             raise InputError(f"dataset.classes: {error}.") from None
+
+
+class _Notices:
+    """Says what was found and what was left out, once however often a split is opened."""
+
+    def __init__(self, dataset: Dataset, splits: list[str]) -> None:
+        self._train, self._val = dataset.train_split, dataset.val_split
+        self._of_dataset = list(_remarks(dataset, splits))
+        self._classes: dict[str, Classes] = {}
+        self._said: set[str] = set()
+
+    def opened(self, name: str, split: Annotations) -> None:
+        for level, message in self._of_dataset:
+            self._say(level, message)
+        for line in summaries(split.problems):
+            self._say(logging.WARNING, f"In the split {name}: {line}")
+        self._classes[name] = split.classes
+        if self._train in self._classes and self._val in self._classes:
+            merged = spelling_problems(self._classes[self._train], self._classes[self._val])
+            for line in summaries(merged):
+                self._say(logging.WARNING, f"In the split {self._val}: {line}")
+
+    def _say(self, level: int, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.log(level, message)
+
+
+def _remarks(dataset: Dataset, splits: list[str]) -> Iterator[tuple[int, str]]:
+    """Which of the `splits` that were found are used for what, and settings without effect."""
+    train, val = dataset.train_split, dataset.val_split
+    if splits:
+        used = []
+        if train in splits:
+            used.append(f"training is {train}")
+        if val != HELD_OUT:
+            used.append(f"validation is {val}")
+        if unused := [split for split in splits if split not in (train, val)]:
+            used.append(f"not used: {some(unused)}")
+        yield logging.INFO, f"Found {dataset.name} in {dataset.folder}: {'; '.join(used)}."
+    if val == HELD_OUT:
+        share = f"{100 * dataset.val_fraction:g}% of each class's images"
+        which = f"the images in {dataset.val_list}" if dataset.val_list else share
+        yield logging.INFO, f"Validation is {HELD_OUT}: {which}, taken from training."
+        if dataset.val_photos:
+            yield logging.WARNING, "dataset.val_photos has no effect on a held-out split."
+    elif dataset.val_list or dataset.split_seed or dataset.val_fraction != VAL_FRACTION:
+        settings = "dataset.val_fraction, split_seed and val_list"
+        yield logging.WARNING, f"{settings} apply only to dataset.val_split={HELD_OUT}."
+
+
+def _path(setting: object) -> Path:
+    return Path(str(setting)).expanduser()
 
 
 def _prefix(folder: str, split: str) -> str:

@@ -31,9 +31,6 @@ CHECKSUMS = "checksums.json"
 class Stored(Annotations):
     """Annotations opened from a store. They pickle as their path."""
 
-    path: Path
-    empty_boxes: int
-
     def __init__(self, path: Path) -> None:
         def column(name: str) -> np.ndarray:
             return np.asarray(np.load(path / f"{name}.npy", mmap_mode="r"))
@@ -46,13 +43,12 @@ class Stored(Annotations):
                 classes_listed=True,
                 problems=tuple(Problem(*problem) for problem in meta["problems"]),
             )
-            vars(self).update(
-                path=path,
-                empty_boxes=meta["empty_boxes"],
-                fingerprint=meta["fingerprint"],
-                box_counts=column("box_counts"),
-                class_images=Ragged(column("class_offsets"), column("class_images")),
-            )
+            self.path = path
+            self.empty_boxes: int = meta["empty_boxes"]
+            # What `Annotations` would compute on first use is in the store already.
+            self.fingerprint = meta["fingerprint"]
+            self.box_counts = column("box_counts")
+            self.class_images = Ragged(column("class_offsets"), column("class_images"))
         except (OSError, ValueError, EOFError) as error:
             raise InputError(f"The cache {path} is damaged ({error}). Run again.") from None
 
