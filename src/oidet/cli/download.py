@@ -42,11 +42,11 @@ def download_command(arguments: list[str]) -> None:
     require_number("--timeout", args.timeout, 0.01, 3600)
     if args.max_photos is not None:
         require_number("--max-photos", args.max_photos, 1)
-    splits = args.splits or ([] if args.kaggle_ids else ["train", "validation"])
+    default_splits = [] if args.kaggle_ids else ["train", "validation"]
     job = open_images.Download(
         args.dataset,
         args.root,
-        list(dict.fromkeys(splits)),
+        list(dict.fromkeys(args.splits or default_splits)),
         Selection(sorted(args.classes), args.max_photos),
         Fetcher(args.retries, args.timeout),
         args.annotations_url,

@@ -1,11 +1,15 @@
-"""Fetching one file over HTTP: verified, atomic, retried and resumed."""
+"""Fetching one file over HTTP: verified, atomic, retried and resumed.
+
+`urllib3.Retry` says what is tried again, how often and after how long. It is asked in a loop here
+and not mounted on the session, where it would see no fault after the headers, and would sleep in
+one thread alone and beyond the reach of Ctrl-C.
+"""
 
 import base64
 import hashlib
 import json
 import logging
 import os
-import random
 import re
 import threading
 import time
@@ -17,7 +21,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import requests
-import urllib3
+from urllib3 import Retry
+from urllib3.exceptions import HTTPError, InvalidHeader, ProtocolError
 
 from oidet.files import partial
 
@@ -60,7 +65,8 @@ class Draft:
     """The start of a file. Only a `lasting` one outlives its process, with a note of its origin."""
 
     def __init__(self, target: Path, *, lasting: bool) -> None:
-        self.path, self.stated = partial(target), Stated()
+        self.path = partial(target)
+        self.stated = Stated()
         self._note = self.path.with_name(f"{self.path.name}.json") if lasting else None
         if self._note:
             with suppress(OSError, ValueError, TypeError):
@@ -87,14 +93,23 @@ class Draft:
         with self.path.open("rb+" if self.size else "wb+") as file:
             file.seek(start)
             for piece in pieces:
-                if not piece.startswith(there := file.read(len(piece))):
+                there = file.read(len(piece))
+                if not piece.startswith(there):
                     raise Spoilt("it changed on the server during the download")
                 file.write(piece[len(there) :])
                 progress(file.tell(), self.stated.size)
             file.flush()
             os.fsync(file.fileno())
-            if file.tell() < (known := self.stated.size or self.size):
+            known = self.stated.size or self.size
+            if file.tell() < known:
                 raise FetchError(f"cut off after {file.tell():,} of {known:,} bytes")
+
+    def check(self, verify: Callable[[Path, Stated], None]) -> None:
+        try:
+            require_md5(self.path, self.stated.md5)
+            verify(self.path, self.stated)
+        except OSError as error:
+            raise Spoilt(str(error)) from None
 
     def discard(self) -> None:
         self.path.unlink(missing_ok=True)
@@ -105,11 +120,17 @@ class Draft:
 class Fetcher:
     """Any number of threads may share one, as long as no two fetch the same file."""
 
-    def __init__(self, retries: int = 5, timeout: float = 30, backoff: float = 0.5) -> None:
-        self.retries, self.timeout, self.backoff = retries, timeout, backoff
+    def __init__(self, retries: int = 5, timeout: float = 30, backoff: float = 0.25) -> None:
+        self.retries, self.timeout = retries, timeout
+        self._retry = Retry(
+            retries,
+            status_forcelist={408, 429, *range(500, 600)},
+            backoff_factor=backoff,
+            backoff_jitter=backoff,
+            backoff_max=30,
+        )
         self._local = threading.local()
         self._stopped = threading.Event()
-        self._pausing = threading.Lock()
         self._paused_until = 0.0
 
     def fetch(
@@ -130,7 +151,15 @@ class Fetcher:
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = Draft(target, lasting=lasting)
         try:
-            self._complete(url, draft, verify, progress)
+            for tries_left in reversed(range(self.retries + 1)):
+                try:
+                    self._complete(url, draft, progress)
+                    draft.check(verify)
+                    break
+                except Spoilt:
+                    draft.discard()
+                    if not tries_left:
+                        raise
             draft.path.replace(target)
         except FetchError as error:
             raise type(error)(f"{url}: {error}") from None
@@ -163,51 +192,52 @@ class Fetcher:
             pool.shutdown(cancel_futures=True)
             self._stopped.clear()
 
-    def _complete(
-        self, url: str, draft: Draft, verify: Callable[[Path, Stated], None], progress: Progress
-    ) -> None:
-        fruitless = spoilt = 0
+    def _complete(self, url: str, draft: Draft, progress: Progress) -> None:
+        """Only tries in a row that bring next to nothing use up the retries."""
+        retry = self._retry
         while True:
-            self._await_turn(fruitless + spoilt)
+            self._wait(retry.get_backoff_time())
             before, began = draft.size, time.monotonic()
             try:
                 self._transfer(url, draft, progress)
                 # Without a stated size a cut looks like the end, so ask until nothing is added.
                 if draft.stated.size is not None or draft.size == before:
-                    return _check(draft, verify)
-            except Spoilt:
-                draft.discard()
-                if (spoilt := spoilt + 1) > self.retries:
-                    raise
-            except FetchError as error:
-                advanced = draft.size - before > SLOWEST * (time.monotonic() - began)
-                fruitless = 0 if advanced else fruitless + 1
-                if isinstance(error, Refused) or fruitless > self.retries:
+                    return
+            except (Refused, Spoilt):
+                raise
+            except FetchError:
+                if draft.size - before > SLOWEST * (time.monotonic() - began):
+                    retry = self._retry
+                elif retry.total:
+                    retry = retry.increment()
+                else:
                     raise
 
     def _transfer(self, url: str, draft: Draft, progress: Progress) -> None:
         if not hasattr(self._local, "session"):
             self._local.session = requests.Session()
         start = draft.size - min(OVERLAP, draft.size // 2)
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+        headers = {"Accept-Encoding": "identity"}
+        if start:
+            headers["Range"] = f"bytes={start}-"
         try:
-            with self._local.session.get(
-                url, headers=headers, stream=True, timeout=self.timeout
-            ) as reply:
+            reply = self._local.session.get(url, headers=headers, stream=True, timeout=self.timeout)
+            with reply:
                 status = reply.status_code
                 if status == 416:
                     raise Spoilt("it became shorter on the server during the download")
-                if status >= 500 or status in (408, 429):
-                    self._pause(reply.headers.get("Retry-After", "0"))
+                if self._retry.is_retry("GET", status):
+                    self._pause(reply)
                     raise FetchError(f"HTTP {status}")
                 if status not in (200, 206):
                     raise Refused(f"HTTP {status}")
-                start = start if status == 206 else 0
+                if status == 200:  # the server sends all of it
+                    start = 0
                 draft.expect(_stated(reply, start))
                 draft.extend(start, self._pieces(reply), progress)
-        except urllib3.exceptions.ProtocolError:
+        except ProtocolError:
             raise FetchError(f"cut off after {draft.size:,} bytes") from None
-        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        except (requests.RequestException, HTTPError) as error:
             raise FetchError(type(error).__name__) from None
 
     def _pieces(self, reply: requests.Response) -> Iterator[bytes]:
@@ -218,24 +248,26 @@ class Fetcher:
             count += len(piece)
             if self._stopped.is_set():
                 raise Refused("stopped")
-            if (seconds := time.monotonic() - since) > self.timeout:
+            seconds = time.monotonic() - since
+            if seconds > self.timeout:
                 if count < SLOWEST * seconds:
                     raise FetchError(f"slower than {SLOWEST:,} bytes a second")
                 since, count = time.monotonic(), 0
 
-    def _pause(self, retry_after: str) -> None:
+    def _pause(self, reply: requests.Response) -> None:
         """Hold back all threads, since a server that is overloaded by one is so by all."""
-        with suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError), self._pausing:
-            seconds = min(urllib3.Retry().parse_retry_after(retry_after), LONGEST_PAUSE)
+        with suppress(InvalidHeader, ValueError, OverflowError):
+            seconds = min(self._retry.get_retry_after(reply.raw) or 0, LONGEST_PAUSE)
             now = time.monotonic()
             if seconds and now > self._paused_until:
                 log.info("The server asks for a pause; waiting %.0f s.", seconds)
             self._paused_until = max(self._paused_until, now + seconds)
 
-    def _await_turn(self, failures: int) -> None:
-        delay = random.uniform(0, min(self.backoff * 2 ** (failures - 1), 30)) if failures else 0
-        while not self._stopped.wait(delay):
-            if (delay := self._paused_until - time.monotonic()) <= 0:
+    def _wait(self, seconds: float) -> None:
+        """For `seconds`, and then for the end of any pause."""
+        while not self._stopped.wait(seconds):
+            seconds = self._paused_until - time.monotonic()
+            if seconds <= 0:
                 return
         raise Refused("stopped")
 
@@ -248,22 +280,14 @@ def require_md5(path: Path, expected: str | None) -> None:
             raise OSError(f"its MD5 is {found.hexdigest()}, not {expected}")
 
 
-def _check(draft: Draft, verify: Callable[[Path, Stated], None]) -> None:
-    try:
-        require_md5(draft.path, draft.stated.md5)
-        verify(draft.path, draft.stated)
-    except OSError as error:
-        raise Spoilt(str(error)) from None
-
-
 def _stated(reply: requests.Response, start: int) -> Stated:
     header = reply.headers.get
     size = None
     if "Content-Range" in reply.headers:
         whole = re.search(r"/(\d+)", header("Content-Range", ""))
         size = int(whole[1]) if whole else None
-    elif (length := reply.raw.length_remaining) is not None:
-        size = start + length
+    elif reply.raw.length_remaining is not None:
+        size = start + reply.raw.length_remaining
     md5 = re.search(r"md5=([\w+/]{22}==)", header("x-goog-hash", ""))
     version = header("ETag") or header("Last-Modified")
     return Stated(size, version, base64.b64decode(md5[1]).hex() if md5 else None)

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import numpy as np
 from filelock import FileLock, Timeout
 from rich import progress
 
@@ -29,7 +28,6 @@ from oidet.tables.text_files import read_json
 
 log = logging.getLogger(__name__)
 
-
 ANNOTATIONS_URL = "https://storage.googleapis.com/openimages"
 PHOTOS_URL = "https://open-images-dataset.s3.amazonaws.com"
 PHOTO_COUNTS = {"train": 1_743_042, "validation": 41_620, "test": 125_436}
@@ -41,6 +39,26 @@ GIVE_UP_AFTER = 200
 """Failures in a row, which mean that the server or the network is gone."""
 
 _RELEASES = {"oidv6": "v6", "bbox_labels": "2018_04", "challenge": "challenge_2019", "": "v5"}
+
+# Bytes and MD5, as a third party recorded them in July 2020.
+KNOWN = {
+    "oidv6-train-annotations-bbox.csv": (2258447590, "3c3e70cfaba5757ea5c2604b19cac3b2"),
+    "validation-annotations-bbox.csv": (25105048, "c5e8200df129ea6867e913e8b21fcab9"),
+    "test-annotations-bbox.csv": (77484237, "1cc058a7003b4e73d47642276e9b123b"),
+    "train-annotations-human-imagelabels-boxable.csv": (
+        376764810,
+        "f2709ae3f91391549c56d45a4a5ffec6",
+    ),
+    "validation-annotations-human-imagelabels-boxable.csv": (
+        10649275,
+        "2e129f40a209e65dfe4342ed0e7bd5f2",
+    ),
+    "test-annotations-human-imagelabels-boxable.csv": (
+        32055857,
+        "207ed0ce2755ad5a689c8eb6eeb039bf",
+    ),
+    "class-descriptions-boxable.csv": (12011, "9846fd22fd2e68b45e3f3810a4c2a32a"),
+}
 
 
 @dataclass(frozen=True)
@@ -84,9 +102,12 @@ class Download:
             files = google_files("oi_v6", self.root, split)
             size = sum(KNOWN[path.name][0] for path in (files.boxes, files.labels))
             count = min(PHOTO_COUNTS[split], self.selection.max_photos or PHOTO_COUNTS[split])
-            pictures = f" and {count:,} photos (about {_size(count * PHOTO_BYTES)})" * self.photos
-            lines.append(f"  {split}: up to {_size(size)} of annotations{pictures}")
-        if count := len(self.kaggle_ids):
+            line = f"  {split}: up to {_size(size)} of annotations"
+            if self.photos:
+                line += f" and {count:,} photos (about {_size(count * PHOTO_BYTES)})"
+            lines.append(line)
+        if self.kaggle_ids:
+            count = len(self.kaggle_ids)
             about = _size(count * KAGGLE_PHOTO_BYTES)
             lines.append(f"  {KAGGLE_SPLIT}: {count:,} photos (about {about})")
         log.info("\n".join([f"{self.name} into {self.root}:", *lines]))
@@ -158,9 +179,7 @@ class Download:
         labelled = split != "train" and not self.selection  # scoring covers label-only images too
         layout = Challenge2019 if self.name == "oi_challenge2019" else OpenImages
         annotations = layout(labels=labelled).read(self.originals, split)
-        images = (
-            self.selection.images(annotations) if self.selection else np.arange(len(annotations))
-        )
+        images = self.selection.images(annotations) if self.selection else range(len(annotations))
         ids = [annotations.image_id(image) for image in images]
         if not ids:
             raise InputError(f"The split {split} has no box of {some(self.selection.classes)}.")
@@ -196,10 +215,10 @@ class Download:
         folders = {split: self.root / OpenImages().photo_folder(split) for split in wanted}
 
         def fetch(photo: tuple[str, str]) -> FetchError | None:
-            split, file = photo[0], f"{photo[1]}.jpg"
+            split, image_id = photo
+            url = f"{self.photos_url.rstrip('/')}/{split}/{image_id}.jpg"
             try:
-                url = f"{self.photos_url.rstrip('/')}/{split}/{file}"
-                self.fetcher.fetch(url, folders[split] / file, require_photo)
+                self.fetcher.fetch(url, folders[split] / f"{image_id}.jpg", require_photo)
             except FetchError as error:
                 return error
             return None
@@ -209,13 +228,18 @@ class Download:
         there = sum(map(len, wanted.values())) - len(lacking)
         log.info(f"Fetching {len(lacking):,} photos, about {_size(size)}; {there:,} are there.")
         folder = next(iter(folders.values()))  # it may be a link to another disk than the root's
-        if size > (free := shutil.disk_usage(folder).free):
+        free = shutil.disk_usage(folder).free
+        if size > free:
             raise InputError(f"{folder} has only {_size(free)} free. Make room, or change --root.")
-        failures, in_a_row = [], 0
+        failures = []
+        in_a_row = 0
         with self.fetcher.side_by_side(fetch, lacking, self.workers) as results:
             for error in track(results, "Photos", len(lacking)):
-                failures += [error] if error else []
-                in_a_row = in_a_row + 1 if error else 0
+                if error is None:
+                    in_a_row = 0
+                    continue
+                failures.append(error)
+                in_a_row += 1
                 if in_a_row >= GIVE_UP_AFTER:
                     break
         if failures:
@@ -274,27 +298,6 @@ def _write_subset(
 
 def _size(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
-
-
-# Bytes and MD5, as a third party recorded them in July 2020.
-KNOWN = {
-    "oidv6-train-annotations-bbox.csv": (2258447590, "3c3e70cfaba5757ea5c2604b19cac3b2"),
-    "validation-annotations-bbox.csv": (25105048, "c5e8200df129ea6867e913e8b21fcab9"),
-    "test-annotations-bbox.csv": (77484237, "1cc058a7003b4e73d47642276e9b123b"),
-    "train-annotations-human-imagelabels-boxable.csv": (
-        376764810,
-        "f2709ae3f91391549c56d45a4a5ffec6",
-    ),
-    "validation-annotations-human-imagelabels-boxable.csv": (
-        10649275,
-        "2e129f40a209e65dfe4342ed0e7bd5f2",
-    ),
-    "test-annotations-human-imagelabels-boxable.csv": (
-        32055857,
-        "207ed0ce2755ad5a689c8eb6eeb039bf",
-    ),
-    "class-descriptions-boxable.csv": (12011, "9846fd22fd2e68b45e3f3810a4c2a32a"),
-}
 
 
 def require_annotations(draft: Path, target: Path, stated: Stated, md5: str | None) -> None:

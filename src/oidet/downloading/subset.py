@@ -25,10 +25,10 @@ class Selection:
         return bool(self.classes or self.max_photos)
 
     def kept_classes(self, classes: Classes) -> np.ndarray:
+        if not self.classes:
+            return np.arange(len(classes))
         try:
-            return (
-                classes.with_descendants(self.classes) if self.classes else np.arange(len(classes))
-            )
+            return classes.with_descendants(self.classes)
         except InputError as error:
             raise InputError(f"--classes: {error}.") from None
 
@@ -44,7 +44,8 @@ class Selection:
         firsts = [rng.choice(members) for members in sorted(map(by_class.of, kept), key=len)]
         others = rng.permutation(np.unique(by_class.expand(np.array(kept, int))[1]))
         queue = np.concatenate([np.array(firsts, int), others])
-        return np.sort(queue[np.sort(np.unique(queue, return_index=True)[1])][: self.max_photos])
+        _, first_places = np.unique(queue, return_index=True)
+        return np.sort(queue[np.sort(first_places)][: self.max_photos])
 
 
 def copy_rows(source: Path, target: Path, image_ids: set[str], class_ids: set[str]) -> None:
