@@ -28,17 +28,18 @@ class Annotating:
     memory of the worker that does so."""
 
     def __init__(self, split: Stored, order: np.ndarray) -> None:
-        self.split, self.parts = split, np.array_split(order.ravel(), 10)
+        self.split = split
+        self.parts = [order.ravel()[:0], *np.array_split(order.ravel(), 10)]  # none at the start
 
     def __len__(self) -> int:
-        return len(self.parts) + 1
+        return len(self.parts)
 
     def __getitem__(self, index: int) -> float:
         import psutil
 
         from oidet.training.targets import objects_of
 
-        for image in self.parts[index - 1] if index else ():
+        for image in self.parts[index]:
             self.split.file(image)
             objects_of(self.split, image, (1024, 768), "keep")
         # Mapped pages of the store are clean: the page cache shares them among all processes.
@@ -95,10 +96,11 @@ def main() -> None:
     args = parser.parse_args()
     if args.child:
         scratch = Path(args.child[1])
-        parse = args.child[0] == "parse"
-        return print(
-            json.dumps(len(dataset_in(scratch).training(labels=True)) if parse else use(scratch))
-        )
+        if args.child[0] == "parse":
+            dataset_in(scratch).training(labels=True)
+        else:
+            print(json.dumps(use(scratch)))
+        return
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         data = (args.data or scratch / "data").resolve()

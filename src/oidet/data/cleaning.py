@@ -25,7 +25,8 @@ def with_photos_found(split: Annotations, source: PhotoSource, there: Sequence[s
     """Exports keep the paths of the machine that made them, and photos get converted. A photo that
     is not where it is said to be is matched with one of those `there` that no other image claims,
     if there is exactly one."""
-    files, present = [split.file(image) for image in range(len(split))], set(there)
+    files = [split.file(image) for image in range(len(split))]
+    present = set(there)
     lost = [i for i, file in enumerate(files) if file not in present and not source.has(file)]
     if not lost:
         return split
@@ -41,9 +42,12 @@ def with_photos_found(split: Annotations, source: PhotoSource, there: Sequence[s
                 return [photo for photo in alike if _plain(photo) == tail] or alike
         return by_name.get(parts[-1], [])
 
-    found = {image: photos for image in lost if (photos := matches(files[image]))}
-    claims, problems = Counter(photo for photos in found.values() for photo in photos), []
+    found = {image: matches(files[image]) for image in lost}
+    claims = Counter(photo for photos in found.values() for photo in photos)
+    problems = []
     for image, photos in found.items():
+        if not photos:
+            continue
         stated, image_id = files[image], split.image_id(image)
         if len(photos) > 1 or claims[photos[0]] > 1:
             detail = f"{stated} is not there, and {some(sorted(photos))} may be another photo"
@@ -60,7 +64,8 @@ def with_sizes_measured(split: Annotations, source: PhotoSource) -> Annotations:
     unsized = np.flatnonzero(split.sizes[:, 0] == 0)
     if not len(unsized):
         return split
-    sizes, corners, problems = split.sizes.copy(), split.box_corners.copy(), list(split.problems)
+    sizes, corners = split.sizes.copy(), split.box_corners.copy()
+    problems = list(split.problems)
     for image in unsized:
         file, image_id = split.file(image), split.image_id(image)
         try:

@@ -27,7 +27,10 @@ def entries_below(
     """Paths from `folder`, with slashes and in no set order, and whether each is a folder. Those
     are the folders that are not entered: hidden ones, those that cannot be listed, those below
     `depth` others, links that loop and, with `once`, links to one that was entered already."""
-    pending, seen = deque([("", depth)] if folder.is_dir() else []), set()
+    if not folder.is_dir():
+        return
+    pending = deque([("", depth)])
+    seen = set()
     while pending:
         below, left = pending.pop()
         real = os.path.realpath(folder / below) if once else below
@@ -42,8 +45,10 @@ def entries_below(
                     yield name, False
                 elif not left or is_hidden(name) or (link and _leads_back(Path(entry))):
                     yield name, True
-                else:  # a link waits, so that a folder goes by its own name
-                    (pending.appendleft if link else pending.append)((f"{name}/", left - 1))
+                elif link:  # it waits, so that a folder goes by its own name
+                    pending.appendleft((f"{name}/", left - 1))
+                else:
+                    pending.append((f"{name}/", left - 1))
 
 
 def files_below(folder: Path, suffixes: Collection[str], depth: int = 16) -> Iterator[str]:
@@ -55,7 +60,8 @@ def files_below(folder: Path, suffixes: Collection[str], depth: int = 16) -> Ite
 
 def is_hidden(path: str) -> bool:
     """By its last part. The leavings of archivers count."""
-    return (name := path.rpartition("/")[2]).startswith(".") or name == "__MACOSX"
+    name = path.rpartition("/")[2]
+    return name.startswith(".") or name == "__MACOSX"
 
 
 def has_photos(folder: Path, depth: int = 16) -> bool:
@@ -99,7 +105,8 @@ def by_split(files: Iterable[str]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     splits: dict[str, str] = {}
     for file in sorted(files):
-        if (folder := posixpath.dirname(file)) not in splits:
+        folder = posixpath.dirname(file)
+        if folder not in splits:
             splits[folder] = next(filter(role_of, folder.split("/")), "other")
         groups.setdefault(splits[folder], []).append(file)
     return {WHOLE: groups["other"]} if list(groups) == ["other"] else groups

@@ -27,17 +27,18 @@ def hold_out(split: Annotations, fraction: float, seed: int) -> np.ndarray:
     rank = np.argsort(sorted(range(len(split)), key=hashes.__getitem__))
     sizes, ids = split.class_images.lengths, split.classes.ids
     rarest_first = sorted(np.flatnonzero(sizes).tolist(), key=lambda c: (sizes[c], ids[c]))
-    groups = [split.class_images.of(label) for label in rarest_first]
-    groups = [
-        images[np.argsort(rank[images])] for images in (*groups, np.flatnonzero(~split.has_box))
-    ]
+
+    def ranked(images: np.ndarray) -> np.ndarray:
+        return images[np.argsort(rank[images])]
+
+    groups = {label: ranked(split.class_images.of(label)) for label in rarest_first}
     held, placed = np.zeros(len(split), bool), np.zeros(len(split), bool)
-    for images in groups:
+    for images in (*groups.values(), ranked(np.flatnonzero(~split.has_box))):
         wanted = min(max(1, round(fraction * len(images))), len(images) - 1)
         free = images[~placed[images]]
         held[free[: max(0, wanted - held[images].sum())]] = True
         placed[images] = True
-    _mend(split, held, dict(zip(rarest_first, groups, strict=False)))
+    _mend(split, held, groups)
     if not (held & split.has_box).any():
         raise InputError(
             "No class is on enough images to be both trained and validated. Add photos, or set "

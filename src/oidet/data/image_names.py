@@ -72,7 +72,8 @@ class ImageNames:
             return {text: i for i, text in enumerate(as_texts(every_source_id(self.truth)))}
         numbers: dict[str, int] = {}
         for image, image_id in enumerate(self.truth.ids.tolist()):
-            if (stem := without_suffix(image_id.decode()).rpartition("/")[2]).isdecimal():
+            stem = without_suffix(image_id.decode()).rpartition("/")[2]
+            if stem.isdecimal():
                 number = str(int(stem))
                 numbers[number] = -1 if number in numbers else image
         return numbers

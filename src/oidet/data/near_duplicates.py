@@ -33,7 +33,8 @@ class Sketches:
         return cls(split, photos, cells, np.zeros(len(split), bool))
 
     def add(self, image: int, pixels: np.ndarray) -> None:
-        self.cells[image], self.made[image] = _sketch(pixels, COARSE), True
+        self.cells[image] = _sketch(pixels, COARSE)
+        self.made[image] = True
 
     def fine(self, image: int) -> np.ndarray:
         return _sketch(self.photos.load(self.split.file(image)), FINE).astype(int)
@@ -47,7 +48,9 @@ def twins(train: Sketches, validation: Sketches) -> dict[int, int]:
         same = np.flatnonzero(at >= 0).tolist()
         found = {i: int(at[i]) for i in same if validation.split.file(i) == train.split.file(at[i])}
     for image, other in _candidates(train, validation):
-        if image not in found and _alike(validation.fine(image), train.fine(other)):
+        if image in found:
+            continue
+        if np.abs(validation.fine(image) - train.fine(other)).max() <= FINE_LEVELS:
             found[image] = other
     return dict(sorted(found.items()))
 
@@ -56,8 +59,10 @@ def _candidates(train: Sketches, validation: Sketches) -> list[tuple[int, int]]:
     from scipy.spatial import KDTree
 
     ours, theirs = np.flatnonzero(validation.made), np.flatnonzero(train.made)
+    if not len(ours):
+        return []
     pairs: list[tuple[int, int]] = []
-    for start in range(0, len(theirs) if len(ours) else 0, _BLOCK):
+    for start in range(0, len(theirs), _BLOCK):
         block = theirs[start : start + _BLOCK]
         distance, nearest = KDTree(train.cells[block]).query(
             validation.cells[ours], p=np.inf, distance_upper_bound=COARSE_LEVELS + 0.5
@@ -65,10 +70,6 @@ def _candidates(train: Sketches, validation: Sketches) -> list[tuple[int, int]]:
         near = np.isfinite(distance)
         pairs += zip(ours[near].tolist(), block[nearest[near]].tolist(), strict=True)
     return pairs
-
-
-def _alike(one: np.ndarray, other: np.ndarray) -> bool:
-    return bool(np.abs(one - other).max() <= FINE_LEVELS)
 
 
 def _sketch(pixels: np.ndarray, side: int) -> np.ndarray:

@@ -45,7 +45,8 @@ def pack(dataset: Dataset, splits: Sequence[str], out: Path, shard_bytes: int) -
     build_once(out, lambda folder: write_shards(folder, photos(), shard_bytes))
     if missing:
         log.warning("Missing photos, left out (%d): %s.", len(missing), some(missing))
-    shards, count = len(list(out.glob("*.tar"))), len(wanted) - len(missing)
+    shards = len(list(out.glob("*.tar")))
+    count = len(wanted) - len(missing)
     log.info(f"Packed {count:,} photos into {shards} shard(s). Use dataset.shards={out}")
 
 

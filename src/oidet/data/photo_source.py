@@ -96,32 +96,30 @@ class PhotoSource:
         sample = images[:: max(1, len(images) // 50)].tolist()
         if not any(self.has(split.file(image)) for image in sample):
             file = split.file(images[0])
-            where = (
-                f"{self.prefix}{file} in {self.shards.folder}"
-                if self.shards
-                else self.folder / file
-            )
+            where = str(self.folder / file)
+            if self.shards:
+                where = f"{self.prefix}{file} in {self.shards.folder}"
             raise InputError(f"The photos are missing: expected, for example, {where}. {ELSEWHERE}")
+        if not self.check_sizes or not len(split.sizes):
+            return
         wrong, scaled = [], []
-        for image in sample if self.check_sizes and len(split.sizes) else ():
+        for image in sample:
+            file = split.file(image)
             try:
-                self.require_shape(split, image, size := self.size(split.file(image)))
+                size = self.size(file)
+                self.require_shape(split, image, size)
                 if is_scaled(split, image, size):
-                    scaled.append(f"{split.file(image)} is {both_sizes(split.sizes[image], size)}")
+                    scaled.append(f"{file} is {both_sizes(split.sizes[image], size)}")
             except WrongSize as error:
-                wrong.append(f"{split.file(image)} is {error}")
+                wrong.append(f"{file} is {error}")
             except OSError:
                 continue  # counted and named when the photo is wanted
         tried = f"of {len(sample)} photos tried"
         if 2 * len(wrong) > len(sample):
             raise InputError(f"The boxes do not fit {len(wrong)} {tried}. {wrong[0]}.")
         if wrong:
-            log.warning(
-                "The boxes do not fit %d %s; such photos are skipped. %s.",
-                len(wrong),
-                tried,
-                wrong[0],
-            )
+            fault = f"The boxes do not fit {len(wrong)} {tried}"
+            log.warning("%s; such photos are skipped. %s.", fault, wrong[0])
         if scaled:
             log.warning("Boxes are scaled to fit %d %s. %s.", len(scaled), tried, scaled[0])
 

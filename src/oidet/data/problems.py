@@ -96,7 +96,7 @@ def photo_problems(
         return None
 
     examined = track(prefetched(examine, images.tolist(), CORES), "Decoding photos", len(images))
-    return list(filter(None, examined))
+    return [problem for problem in examined if problem]
 
 
 def _repeats(image: np.ndarray, label: np.ndarray, corners: np.ndarray) -> np.ndarray:

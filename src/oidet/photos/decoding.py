@@ -1,4 +1,4 @@
-"""Finding and decoding photos. OpenCV decodes, as in the published runs."""
+"""Decoding photos. OpenCV decodes, as in the published runs."""
 
 import io
 import logging
@@ -39,7 +39,8 @@ def decode(data: bytes, *, exif: bool = True) -> np.ndarray:
     """(height, width, 3) RGB uint8, whatever the file's format, depth and colour mode."""
     header = _header(io.BytesIO(data))
     kind = header.format if header else None
-    flags = cv2.IMREAD_COLOR_RGB | (0 if exif else cv2.IMREAD_IGNORE_ORIENTATION)
+    orientation = 0 if exif else cv2.IMREAD_IGNORE_ORIENTATION
+    flags = cv2.IMREAD_COLOR_RGB | orientation
     pixels = None if kind == "AVIF" else _by_opencv(data, flags)  # OpenCV misses an AVIF's turn
     if pixels is None and data.startswith(_JPEG_START) and _lacks_only_its_end(data):
         pixels = _by_opencv(data + _JPEG_END, flags)
@@ -49,10 +50,9 @@ def decode(data: bytes, *, exif: bool = True) -> np.ndarray:
             pixels = from_pillow(header, exif=exif)
     elif pixels is not None and not data.startswith(_JPEG_START) and pixels.max() <= 64:
         # OpenCV 4 garbles a deep TIFF when asked for RGB, so this takes BGR.
-        deep = _by_opencv(
-            data, flags ^ cv2.IMREAD_COLOR_RGB | cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
-        )
-        pixels = eight_bits(deep[..., ::-1]) if deep is not None and deep.itemsize == 2 else pixels
+        deep = _by_opencv(data, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | orientation)
+        if deep is not None and deep.itemsize == 2:
+            pixels = eight_bits(deep[..., ::-1])
     if pixels is None:
         raise UnreadablePhoto(_fault(data, has_header=header is not None))
     if turn in _TURN_BACK:  # both libraries turn a TIFF whether they are asked to or not
@@ -62,7 +62,8 @@ def decode(data: bytes, *, exif: bool = True) -> np.ndarray:
 
 def from_pillow(image: Image.Image, *, exif: bool = True) -> np.ndarray:
     """The pixels as `decode` gives them."""
-    image = (ImageOps.exif_transpose(image) or image) if exif else image
+    if exif:
+        image = ImageOps.exif_transpose(image) or image
     if image.mode.startswith("I;16"):
         return np.repeat(eight_bits(np.asarray(image))[..., None], 3, axis=2)
     return np.array(image.convert("RGB"))

@@ -23,7 +23,8 @@ _MARK = "Boxes drawn by oidet"
 
 def draw_detections(pixels: np.ndarray, found: Detections, classes: Classes) -> Image.Image:
     picture = Image.fromarray(pixels)
-    if (zoom := -(-MIN_SIDE // max(picture.size))) > 1:
+    zoom = math.ceil(MIN_SIDE / max(picture.size))
+    if zoom > 1:
         picture = picture.resize((zoom * picture.width, zoom * picture.height))
     pen = ImageDraw.Draw(picture)
     font = _font(max(12, math.isqrt(picture.width * picture.height) // 50))
@@ -47,7 +48,8 @@ def save_drawing(picture: Image.Image, folder: Path, image_id: str) -> Path:
     if fits:
         picture.save(path, "JPEG", quality=90, comment=_MARK)
     else:
-        (notes := PngInfo()).add_text("Comment", _MARK)
+        notes = PngInfo()
+        notes.add_text("Comment", _MARK)
         picture.save(path, "PNG", pnginfo=notes)
     return path
 

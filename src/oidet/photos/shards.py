@@ -33,7 +33,8 @@ def require_inside(name: str) -> str:
 def write_shards(folder: Path, photos: Iterable[tuple[str, bytes]], shard_bytes: int) -> None:
     entries: list[tuple[bytes, int, int, int]] = []
     remaining = iter(photos)
-    photo, shards = next(remaining, None), 0
+    photo = next(remaining, None)
+    shards = 0
     while photo:
         with tarfile.open(_shard(folder, shards), "w") as tar:
             while photo and tar.offset < shard_bytes:
@@ -41,7 +42,8 @@ def write_shards(folder: Path, photos: Iterable[tuple[str, bytes]], shard_bytes:
                 member = tarfile.TarInfo(require_inside(name))
                 member.size = len(data)
                 tar.addfile(member, io.BytesIO(data))
-                start = tar.offset - len(data) - -len(data) % tarfile.BLOCKSIZE
+                padding = -len(data) % tarfile.BLOCKSIZE
+                start = tar.offset - padding - len(data)
                 entries.append((name.encode(), shards, start, len(data)))
                 photo = next(remaining, None)
         shards += 1
@@ -104,7 +106,8 @@ class Shards:
     def _shard_sizes(self) -> list[int]:
         try:
             manifest = json.loads((self.folder / MANIFEST).read_bytes())
-            if (version := manifest["format"]) == FORMAT:
+            version = manifest["format"]
+            if version == FORMAT:
                 return [int(size) for size in manifest["shard_bytes"]]
         except (ValueError, KeyError, TypeError):
             raise _damaged(self.folder / MANIFEST, "cut off or damaged") from None
