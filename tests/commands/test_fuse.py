@@ -10,7 +10,7 @@ import pytest
 from exports import write
 
 import oidet
-from oidet.predictions import spool
+from oidet.scoring import weighted_boxes
 from oidet.tables import delimited
 
 CORNERS = ["XMin", "YMin", "XMax", "YMax"]
@@ -21,7 +21,7 @@ HEADER = "ImageID,LabelName,Score,XMin,YMin,XMax,YMax\n"
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 3000)
-    monkeypatch.setattr(spool, "ROWS", 70)
+    monkeypatch.setattr(weighted_boxes, "ROWS", 70)
 
 
 def model(seed, rows=150):

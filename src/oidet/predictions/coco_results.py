@@ -3,12 +3,16 @@
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from codecs import BOM_UTF8
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from oidet.annotations import Detections
@@ -16,14 +20,11 @@ from oidet.classes import Classes
 from oidet.data.image_names import as_text, as_texts
 from oidet.errors import InputError
 from oidet.files import replacing
-from oidet.heap import keep_freed_memory
-from oidet.predictions import json_list
 from oidet.tables import delimited
-from oidet.tables.collector import Collector, Text
+from oidet.tables.collector import Text
 from oidet.tables.columns import IMAGE, LABEL, SCORE
 from oidet.tables.reader import Table
 from oidet.tables.text_files import read_json
-from oidet.threads import prefetched
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +32,34 @@ IMAGE_ID, CATEGORY, FILE = "image_id", "category_id", "file_name"
 IDS = (IMAGE_ID, CATEGORY)
 CLASS_NAMES = ("category", "category_name")
 NAMES = (FILE, *CLASS_NAMES)
+BATCH = 4096
+"""Entries that are Python objects at one time. All of LVIS's at once would take gigabytes."""
+_NO_NUMBERS = "`bbox` must be 4 finite numbers, and `score` one"
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*[{\]]|\{\s*")')
+
+
+class _Entry(msgspec.Struct, gc=False):
+    image_id: int | float | str
+    category_id: int | float | str
+    bbox: tuple[float, float, float, float]
+    score: float
+    file_name: Any = None
+    category: Any = None
+    category_name: Any = None
 
 
 @dataclass(frozen=True)
 class Results(Table):
-    """As a table in pixels. It has the column `LabelName` only if every entry names its class."""
+    """As a table in pixels, with the columns `image_id` and `category_id` beside the usual ones. It
+    has `LabelName` only if every entry names its class."""
 
     has_files: bool = False
     """Whether `ImageID` holds file names, and not the entries' `image_id`."""
     quoted_ids: bool = False
-    """Of a piece: whether the first `image_id` is a string, which to other tools is no number."""
+    """Whether the first `image_id` is a string, which to other tools is no number."""
 
     def refusal(self, row: int | np.integer, cause: str) -> InputError:
-        return InputError(f"{self.name}, result {self.skipped + row + 1}: {cause}.")
+        return _refusal(self.name, row, cause)
 
 
 def is_json(path: Path) -> bool:
@@ -55,125 +70,115 @@ def is_json(path: Path) -> bool:
 
 def parse_results(data: Any, name: str) -> Results:
     """`data` is the list, or a whole COCO dataset whose annotations have scores."""
-    return _joined(name, [_piece(name, 0, _entries(data, name))], 1)
+    items = _named(data) if isinstance(data, Mapping) and "annotations" in data else data
+    if not isinstance(items, list):
+        raise InputError(
+            f"{name} is not a list of COCO results with image_id, category_id, bbox and score."
+        )
+    return _table(name, len(items), lambda rows: _checked(name, items[rows], rows.start))
 
 
 def read_results(path: Path) -> Results:
-    blocks = 1 + (path.stat().st_size // delimited.BLOCK_BYTES if path.is_file() else 0)
-    return _joined(str(path), result_pieces(path), blocks)
+    """msgspec reads a list as programs write it. Python's parser, which is several times slower
+    and larger, reads anything else, be it only to say what is wrong."""
+    name = str(path)
+    texts = _entry_texts(path)
+    if texts is None:
+        return parse_results(read_json(path), name)
+
+    def entries(rows: slice) -> list[_Entry]:
+        batch = b"[%b]" % b",".join(texts[rows])
+        with suppress(msgspec.DecodeError, ValueError, RecursionError):
+            return msgspec.json.decode(batch, type=list[_Entry])
+        try:
+            items = json.loads(batch)
+        except (ValueError, RecursionError):
+            items = read_json(path)[rows]  # which names the fault's place in the file
+        return _checked(name, items, rows.start)
+
+    return _table(name, len(texts), entries)
 
 
-def result_pieces(path: Path) -> Iterator[Results]:
-    """The file as consecutive tables, at least one, whose text columns are named as in the file.
-    Their boxes are as written, and are yet to go through `corners_from_sides`."""
-    name, done = str(path), 0
-    keep_freed_memory()
-
-    def parse(block: memoryview) -> tuple[memoryview, Results | None]:
-        return block, _regular_piece(name, block)
-
-    try:
-        for block, regular in prefetched(parse, json_list.blocks(path)):
-            piece = regular or _piece(name, done, json_list.entries(block))
-            yield replace(piece, skipped=done)
-            done += len(piece.numbers[SCORE.name])
-    except json_list.Irregular:
-        yield _piece(name, done, _entries(read_json(path), name)[done:])
+def _entry_texts(path: Path) -> list[msgspec.Raw] | None:
+    """Each entry unparsed, if the file is a list in strict JSON."""
+    with delimited.opened(path) as stream:
+        data = memoryview(stream.read_buffer())
+    if bytes(data[:3]) == BOM_UTF8:
+        data = data[3:]
+    with suppress(msgspec.DecodeError, ValueError, RecursionError):
+        return msgspec.json.decode(data, type=list[msgspec.Raw])
+    return None
 
 
-def corners_from_sides(table: Results, *, judge: bool = True) -> None:
-    """Check that the boxes are x, y, width and height in pixels, and turn them into corners.
-    `judge` looks at them as a whole too, which a file's last few must be spared."""
-    boxes = table.numbers["corners"]
-    if (negative := (boxes[2:] < 0).any(axis=0)).any():
-        raise table.refusal(negative.argmax(), "`bbox` has a negative width or height")
-    if judge and 0 < boxes.max(initial=0) <= 1:
-        raise InputError(f"{table.name}: every bbox looks like fractions; COCO's are in pixels.")
-    if judge and (boxes[2:] > boxes[:2]).all() and (boxes[:2] > 0).any(axis=0).sum() >= 10:
-        log.warning(
-            "%s: every bbox looks like two corners, but is read as x, y, width, height.", table.name
-        )
-    boxes[2:] += boxes[:2]
-
-
-def _entries(data: Any, name: str) -> list[Any]:
-    entries = _named(data) if isinstance(data, Mapping) and "annotations" in data else data
-    if not isinstance(entries, list):
-        raise InputError(
-            f"{name} is not a list of COCO results with image_id, category_id, bbox and score."
+def _checked(name: str, items: list[Any], first_row: int) -> list[_Entry]:
+    """From mappings whose numbers may be of any type, such as arrays or text."""
+    entries = []
+    for row, item in enumerate(items, first_row):
+        for key in (*IDS, "bbox", "score"):
+            if not isinstance(item, Mapping) or item.get(key) is None:
+                raise _refusal(name, row, f"`{key}` is missing")
+        if isinstance(item["bbox"], str | Mapping):
+            raise _refusal(name, row, _NO_NUMBERS)
+        try:
+            x, y, width, height = map(float, item["bbox"])
+            score = float(item["score"])
+        except (TypeError, ValueError, OverflowError):
+            raise _refusal(name, row, _NO_NUMBERS) from None
+        names = {key: item.get(key) for key in NAMES}
+        entries.append(
+            _Entry(item[IMAGE_ID], item[CATEGORY], (x, y, width, height), score, **names)
         )
     return entries
 
 
-def _piece(name: str, skipped: int, entries: list[Any]) -> Results:
-    table = Results(name, {}, {}, skipped=skipped)
-    numbers = np.empty((len(entries), 5))
-    for row, entry in enumerate(entries):
-        for key in (*IDS, "bbox", "score"):
-            if not isinstance(entry, Mapping) or entry.get(key) is None:
-                raise table.refusal(row, f"`{key}` is missing")
-        try:
-            numbers[row] = [
-                *([] if isinstance(entry["bbox"], str) else entry["bbox"]),
-                entry["score"],
-            ]
-            numbers[row, 3] = entry["bbox"][3]  # NumPy would spread a lone score over the row
-        except (TypeError, ValueError, OverflowError, LookupError):
-            numbers[row] = np.nan
-    if not (finite := np.isfinite(numbers).all(axis=1)).all():
-        raise table.refusal(finite.argmin(), "`bbox` must be 4 finite numbers, and `score` one")
-    table.numbers.update({"corners": numbers[:, :4].T.copy(), SCORE.name: numbers[:, 4].copy()})
-    for key in (*IDS, *NAMES):
-        if key in IDS or _are_names(entry.get(key) for entry in entries):
-            table.text[key] = _text([entry[key] for entry in entries])
-    return replace(table, quoted_ids=any(isinstance(e[IMAGE_ID], str) for e in entries[:1]))
-
-
-def _regular_piece(name: str, block: memoryview) -> Results | None:
-    """None where `_piece` must look at each entry, be it only to say what is wrong."""
-    if not (found := json_list.columns(block, ("bbox", "score"), (*IDS, *NAMES))):
-        return None
-    numbers, coded = found
-    if [len(numbers.get(key, ())) for key in ("bbox", "score")] != [4, 1]:
-        return None
-    stack = np.array(numbers["bbox"] + numbers["score"])
-    if not np.isfinite(stack).all() or any(k not in coded or None in coded[k].values for k in IDS):
-        return None
-    table = Results(name, {}, {"corners": stack[:4], SCORE.name: stack[4]})
-    for key, (codes, values) in coded.items():
-        if key in IDS or _are_names(values):
-            recoding, distinct = _text(values)
-            table.text[key] = Text(recoding.take(codes), distinct)
-    return replace(table, quoted_ids=isinstance(coded[IMAGE_ID].values[0], str))
-
-
-def _are_names(values: Iterable[Any]) -> bool:
-    return all(isinstance(value, str) and value for value in values)
-
-
-def _joined(name: str, pieces: Iterable[Results], expected: int) -> Results:
+def _table(name: str, length: int, entries_in: Callable[[slice], list[_Entry]]) -> Results:
     """A name counts only if every entry has it."""
-    numbers = Collector(5, expected)
-    known: dict[str, dict[str, int]] = {key: {} for key in (*IDS, *NAMES)}
-    codes: dict[str, list[np.ndarray]] = {key: [] for key in known}
-    for piece in pieces:
-        numbers.append([*piece.numbers["corners"], piece.numbers[SCORE.name]])
-        codes = {key: parts for key, parts in codes.items() if key in piece.text}
-        for key, parts in codes.items():
-            own, distinct = piece.text[key], known[key]
-            recoding = [distinct.setdefault(value, len(distinct)) for value in own.values]
-            parts.append(np.array(recoding, np.int32).take(own.codes))
-    keys = {IMAGE.name: FILE if FILE in codes else IMAGE_ID, CATEGORY: CATEGORY}
-    if naming := next((key for key in CLASS_NAMES if key in codes), None):
-        keys[LABEL.name] = naming
-    table = Results(
-        name,
-        {column: Text(np.concatenate(codes[k]), list(known[k])) for column, k in keys.items()},
-        {"corners": numbers.numbers()[:4], SCORE.name: numbers.numbers()[4]},
-        has_files=FILE in codes,
-    )
-    corners_from_sides(table)
-    return table
+    numbers = np.empty((5, length))
+    boxes, scores = numbers[:4], numbers[4]
+    codes = {key: np.empty(length, np.int32) for key in (*IDS, *NAMES)}
+    distinct: dict[str, dict[str, int]] = {key: {} for key in codes}
+    for start in range(0, length, BATCH):
+        rows = slice(start, start + BATCH)
+        entries = entries_in(rows)
+        sides = np.fromiter(chain.from_iterable(entry.bbox for entry in entries), float)
+        boxes[:, rows] = sides.reshape(-1, 4).T
+        scores[rows] = [entry.score for entry in entries]
+        for key in list(codes):
+            values, known = list(map(attrgetter(key), entries)), distinct[key]
+            if key in IDS or all(isinstance(value, str) and value for value in values):
+                codes[key][rows] = [known.setdefault(text, len(known)) for text in as_texts(values)]
+            else:
+                del codes[key]
+    finite = np.isfinite(numbers).all(axis=0)
+    if not finite.all():
+        raise _refusal(name, finite.argmin(), _NO_NUMBERS)
+    _to_corners(name, boxes)
+
+    text = {key: Text(codes[key], list(distinct[key])) for key in codes}
+    text[IMAGE.name] = text.get(FILE, text[IMAGE_ID])
+    if naming := [key for key in CLASS_NAMES if key in text]:
+        text[LABEL.name] = text[naming[0]]
+    quoted = length > 0 and isinstance(entries_in(slice(0, 1))[0].image_id, str)
+    columns = {"corners": boxes, SCORE.name: scores}
+    return Results(name, text, columns, has_files=FILE in text, quoted_ids=quoted)
+
+
+def _to_corners(name: str, boxes: np.ndarray) -> None:
+    """Check that (4, N) boxes are x, y, width and height in pixels, and turn them into corners."""
+    negative = (boxes[2:] < 0).any(axis=0)
+    if negative.any():
+        raise _refusal(name, negative.argmax(), "`bbox` has a negative width or height")
+    if 0 < boxes.max(initial=0) <= 1:
+        raise InputError(f"{name}: every bbox looks like fractions; COCO's are in pixels.")
+    if (boxes[2:] > boxes[:2]).all() and (boxes[:2] > 0).any(axis=0).sum() >= 10:
+        log.warning(
+            "%s: every bbox looks like two corners, but is read as x, y, width, height.", name
+        )
+    boxes[2:] += boxes[:2]
+
+
+def _refusal(name: str, row: int | np.integer, cause: str) -> InputError:
+    return InputError(f"{name}, result {row + 1}: {cause}.")
 
 
 def result_classes(table: Results, classes: Classes) -> Results:
@@ -183,8 +188,10 @@ def result_classes(table: Results, classes: Classes) -> Results:
     if named and (not classes.numbers or any(map(classes.candidates, named.values))):
         return table
     if named and named.values:
-        unknown = f"The boxes have none of the results' class names, such as {named.values[0]!r}"
-        log.warning("%s, so category_id is used.", unknown)
+        log.warning(
+            "The boxes have none of the results' class names, such as %r, so category_id is used.",
+            named.values[0],
+        )
     codes, values = table.text[CATEGORY]
     numbers = classes.numbers
     if not numbers and not all(map(classes.candidates, values)):
@@ -231,25 +238,25 @@ def write_results(
     boxes = detections._replace(corners=detections.corners * np.tile(sizes[detections.image], 2))
     numbers = classes.numbers or range(1, len(classes) + 1)
     fields = [{CATEGORY: n, "category": name} for n, name in zip(numbers, classes.ids, strict=True)]
-    write_entries(path, [boxes], images, fields)
+    write_entries(path, boxes, images, fields)
 
 
 def write_entries(
     path: Path,
-    parts: Iterable[Detections],
+    detections: Detections,
     images: Sequence[Mapping[str, object]],
     classes: Sequence[Mapping[str, object]],
 ) -> None:
     """Detections in pixels, each with the fields of its image and of its class."""
+    *columns, corners = detections
+    boxes = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(7)
     with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.write("[")
         gap = ""
-        for *columns, corners in parts:
-            boxes = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(7)
-            for image, label, score, box in zip(*columns, boxes, strict=True):
-                entry = {**images[image], **classes[label], "bbox": box.tolist()}
-                file.write(gap + json.dumps(entry | {"score": float(score)}))
-                gap = ",\n"
+        for image, label, score, box in zip(*columns, boxes, strict=True):
+            entry = {**images[image], **classes[label], "bbox": box.tolist(), "score": float(score)}
+            file.write(gap + json.dumps(entry))
+            gap = ",\n"
         file.write("]\n")
 
 
@@ -287,9 +294,3 @@ def _counted(name: str, values: list[str], classes: Classes) -> tuple[int, ...]:
         classes.names[0],
     )
     return tuple(fitting[0])
-
-
-def _text(values: list[Any]) -> Text:
-    texts = as_texts(values)
-    distinct = dict(zip(dict.fromkeys(texts), count()))
-    return Text(np.fromiter(map(distinct.__getitem__, texts), np.int32), list(distinct))

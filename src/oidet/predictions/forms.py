@@ -2,8 +2,7 @@
 
 import csv
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise, repeat
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -19,7 +18,7 @@ from oidet.errors import InputError, some
 from oidet.files import replacing
 from oidet.predictions import coco_results
 from oidet.predictions.coco_results import Results
-from oidet.ragged import offsets_of, sorting
+from oidet.ragged import Ragged, offsets_of, stable_order
 from oidet.tables import columns, escapes, pixels
 from oidet.tables.columns import CORNERS, IMAGE, LABEL, SCORE
 from oidet.tables.reader import Column, Source, Table, read_table
@@ -28,8 +27,9 @@ log = logging.getLogger(__name__)
 
 PredictionSource: TypeAlias = "Source | list[Mapping[str, Any]]"
 _STRING = Column("PredictionString", may_be_empty=True, parts=(LABEL, SCORE, *CORNERS))
-LAYOUTS = (IMAGE, LABEL, SCORE, *CORNERS, *pixels.SIZE), (IMAGE, _STRING)
-KAGGLE_HINT = (
+_TABLE = (IMAGE, LABEL, SCORE, *CORNERS, *pixels.SIZE)
+_KAGGLE = (IMAGE, _STRING)
+_KAGGLE_HINT = (
     ". A Kaggle submission's order is Label Score XMin YMin XMax YMax, not the annotation files' "
     "XMin XMax YMin YMax"
 )
@@ -41,7 +41,11 @@ _SIZE_REMEDY = (
 
 def read_prediction_table(source: PredictionSource) -> Table:
     try:
-        return _read(source)
+        if isinstance(source, list):
+            return coco_results.parse_results(source, "predictions")
+        if isinstance(source, str | PathLike) and coco_results.is_json(Path(source)):
+            return coco_results.read_results(Path(source))
+        return read_table(source, "predictions", _TABLE, _KAGGLE)
     except MemoryError:
         name = source if isinstance(source, str | PathLike) else "The table of predictions"
         raise InputError(
@@ -50,28 +54,30 @@ def read_prediction_table(source: PredictionSource) -> Table:
         ) from None
 
 
-def _read(source: PredictionSource) -> Table:
-    if isinstance(source, list):
-        return coco_results.parse_results(source, "predictions")
-    if isinstance(source, str | PathLike) and coco_results.is_json(Path(source)):
-        return coco_results.read_results(Path(source))
-    return read_table(source, "predictions", *LAYOUTS)
-
-
 def has_pixels(table: Table) -> bool:
     return isinstance(table, Results) or pixels.in_pixels(table)
+
+
+def is_kaggle(table: Table) -> bool:
+    return bool(table.counts)
+
+
+def ordered_corners(table: Table) -> np.ndarray:
+    """(N, 4) corners, taken out of the table. A box that is inside out is refused."""
+    return columns.corners_of(table, order_hint=_KAGGLE_HINT if is_kaggle(table) else "")
 
 
 def detections_in(table: Table, truth: Annotations, *, all_classes_known: bool) -> Detections:
     """Predictions on the images and classes of `truth`. Those left out are counted in a warning."""
     if isinstance(table, Results):
         table = coco_results.result_classes(table, truth.classes)
-    if not (scaled := has_pixels(table)):
+    in_pixels = has_pixels(table)
+    if not in_pixels:
         columns.require_fractions(table)
-    corners = columns.corners_of(table, order_hint=KAGGLE_HINT * bool(table.counts))
+    corners = ordered_corners(table)
     label = columns.class_indices(table, truth.classes, strict=all_classes_known)
     index = _image_indices(table, truth)
-    if scaled:
+    if in_pixels:
         table.numbers["corners"] = corners.T
         pixels.to_fractions(table, _sizes(table, truth, index), _SIZE_REMEDY)
     image = table.text[IMAGE.name].looked_up(index)
@@ -111,11 +117,13 @@ def _image_indices(table: Table, truth: Annotations) -> np.ndarray:
         index = _locate(table, ImageNames(truth))
     except InputError as error:
         raise InputError(f"{table.name}: {error}.") from None
-    if (uses := np.bincount(index[index >= 0], minlength=1)).max() > 1:
+    uses = np.bincount(index[index >= 0], minlength=1)
+    if uses.max() > 1:
         one, other = np.flatnonzero(index == uses.argmax())[:2]
         cause = f"{text.values[one]} and {text.values[other]} would both be the image "
         raise table.refusal(text.first_row(other), cause + truth.file(uses.argmax()))
-    if len(unknown := np.flatnonzero(index < 0)):
+    unknown = np.flatnonzero(index < 0)
+    if len(unknown):
         columns.refuse_respelt_ids(table, unknown, truth.ids)
         if len(unknown) == len(index):
             raise InputError(
@@ -131,14 +139,18 @@ def _image_indices(table: Table, truth: Annotations) -> np.ndarray:
 def _locate(table: Table, names: ImageNames) -> np.ndarray:
     """An id may be a photo's name or a COCO dataset's number for it. In results it is the number
     and in a table the name, unless only the other reading fits."""
-    values, has_ids = table.text[IMAGE.name].values, bool(len(names.truth.source_ids))
+    values = table.text[IMAGE.name].values
+    has_ids = len(names.truth.source_ids) > 0
     if isinstance(table, Results) and not table.has_files:
         numbered = names.by_source_id(values)
         if has_ids and (numbered >= 0).any():
             return numbered
         return np.where(numbered >= 0, numbered, names.by_name(values))
     named = names.by_name(values)
-    if not has_ids or ((numbered := names.by_source_id(values)) < 0).any():
+    if not has_ids:
+        return named
+    numbered = names.by_source_id(values)
+    if (numbered < 0).any():
         return named
     if (named < 0).any():
         return numbered
@@ -166,57 +178,30 @@ def write_csv(path: Path, detections: Detections, ids: Sequence[str], classes: C
 
 
 def write_table(path: Path, table: pa.Table) -> None:
-    texts = (column.unique() for column in table.columns if pa.types.is_string(column.type))
-    values = [value for text in texts for value in text.drop_null().to_pylist()]
-    write_tables(path, table.column_names, [table], values)
-
-
-def write_tables(
-    path: Path, header: Sequence[str], tables: Iterable[pa.Table], texts: Sequence[str]
-) -> None:
-    """`texts` are all that the text columns hold. They are quoted only if one needs it."""
+    """Texts are quoted only if one of them needs it."""
+    distinct = (column.unique() for column in table.columns if pa.types.is_string(column.type))
+    texts = [text for column in distinct for text in column.drop_null().to_pylist()]
     quoting = "needed" if set("".join(texts)) & set(',"\r\n') else "none"
     if any(map(escapes.is_harmful, texts)):
-        tables = map(escapes.harmless, tables)
+        table = escapes.harmless(table)
     with replacing(path) as draft, draft.open("wb") as file:
-        file.write(",".join(header).encode() + b"\n")
+        file.write(",".join(table.column_names).encode() + b"\n")
         options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting)
-        for table in tables:
-            pyarrow.csv.write_csv(table, file, options)
+        pyarrow.csv.write_csv(table, file, options)
 
 
 def write_kaggle(
     path: Path, detections: Detections, ids: Sequence[str], classes: Classes, *, expand: bool
 ) -> None:
     """A row for every image. With `expand`, each detection is repeated for its ancestors."""
-    ordered = detections.take(sorting(detections.image))
-    write_kaggle_parts(path, [ordered], ids, classes, expand=expand)
-
-
-def write_kaggle_parts(
-    path: Path,
-    parts: Iterable[Detections],
-    ids: Sequence[str],
-    classes: Classes,
-    *,
-    expand: bool = False,
-) -> None:
-    """Like `write_kaggle`, from runs of whole images in their order."""
     words = ["_".join(class_id.split()) for class_id in classes.ids]
+    by_image = Ragged(offsets_of(detections.image, len(ids)), stable_order(detections.image))
     with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow([IMAGE.name, _STRING.name])
-        for image_id, found in zip(ids, _by_image(parts, len(ids)), strict=True):
+        for image, image_id in enumerate(ids):
+            found = detections.take(by_image.of(image))
             _, label, score, corners = found.with_ancestors(classes) if expand else found
             rows = zip(label.tolist(), score.tolist(), corners.tolist(), strict=True)
             cells = (f"{words[c]} {s} {b[0]} {b[1]} {b[2]} {b[3]}" for c, s, b in rows)
             writer.writerow([image_id, " ".join(cells)])
-
-
-def _by_image(parts: Iterable[Detections], images: int) -> Iterator[Detections]:
-    done = 0
-    for part in parts:
-        offsets = offsets_of(part.image - done, 0).tolist()
-        yield from (part.take(slice(*rows)) for rows in pairwise(offsets))
-        done += len(offsets) - 1
-    yield from repeat(Detections.join([]), images - done)

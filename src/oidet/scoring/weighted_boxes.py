@@ -5,6 +5,7 @@ take turns, but each turn serves every image and class at once.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +13,12 @@ import numpy as np
 from oidet.annotations import Detections
 from oidet.boxes import paired_iou
 from oidet.errors import InputError, require_choice, require_number
-from oidet.ragged import run_starts
+from oidet.ragged import Ragged, offsets_of, run_starts, stable_order
+from oidet.threads import prefetched
 
 CONF_TYPES = ("avg", "max", "box_and_model_avg", "absent_model_aware_avg")
+ROWS = 1 << 16
+"""About as many boxes are fused at a time, which keeps the working arrays small."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,23 @@ class Fusion:
             raise InputError("--allows-overflow has an effect only with --conf-type avg.")
 
 
-def fuse(found: Detections, model: np.ndarray, rules: Fusion) -> Detections:
-    """The fused boxes by image, and then by falling score. `model` indexes the weights for each of
-    `found`, whose boxes must all have an area. The order of the rows makes no difference."""
+def fuse(models: Sequence[Detections], rules: Fusion) -> Detections:
+    """The fused boxes by image, and then by falling score. Each model's boxes must all have an
+    area. The order of their rows makes no difference."""
+    images = 1 + max(found.image.max(initial=0) for found in models)
+    by_image = [Ragged(offsets_of(x.image, images), stable_order(x.image)) for x in models]
+
+    def fuse_images(some: np.ndarray) -> Detections:
+        parts = [x.take(rows.expand(some)[1]) for x, rows in zip(models, by_image, strict=True)]
+        model = np.repeat(np.arange(len(parts)), [len(part.score) for part in parts])
+        return _fused(Detections.join(parts), model, rules)
+
+    runs = np.array_split(np.arange(images), 1 + sum(len(x.score) for x in models) // ROWS)
+    return Detections.join(list(prefetched(fuse_images, runs)))
+
+
+def _fused(found: Detections, model: np.ndarray, rules: Fusion) -> Detections:
+    """`model` indexes the weights for each of `found`."""
     if not len(model):
         return found
     weights = np.array(rules.weights, float)
@@ -64,7 +82,8 @@ def fuse(found: Detections, model: np.ndarray, rules: Fusion) -> Detections:
         score = total / (box_weight + whole - model_weight)
     else:
         score = total / whole
-        score *= 1 if rules.allows_overflow else np.minimum(boxes, len(weights)) / boxes
+        if not rules.allows_overflow:
+            score *= np.minimum(boxes, len(weights)) / boxes
     fused = Detections(found.image[founders], found.label[founders], score, corners.T[founders])
     return fused.take(np.lexsort((-score, fused.image)))
 
@@ -91,7 +110,8 @@ def _clusters(
     become the fused one."""
     starts = run_starts(cell)
     sizes = np.diff(starts, append=len(cell))
-    founder, total = np.arange(len(cell)), confidence.copy()
+    founder = np.arange(len(cell))
+    total = confidence.copy()
     # A cell's clusters are listed from its start on, in the place of its boxes.
     listed, clusters = founder.copy(), np.ones(len(starts), int)
     playing = np.arange(len(starts))

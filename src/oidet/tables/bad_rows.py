@@ -6,8 +6,8 @@ then is the file gone through row by row.
 
 import csv
 import math
-import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
@@ -17,6 +17,7 @@ from oidet.errors import InputError
 from oidet.problem import LEFT_OUT, Problem
 from oidet.tables import delimited
 from oidet.tables.columns import SLACK
+from oidet.tables.reader import name_key
 
 T = TypeVar("T")
 
@@ -32,13 +33,11 @@ def without_bad_rows(
         return read(path)
     except InputError as error:
         refusal = error
-    with TemporaryDirectory() as folder:
-        try:
-            if bad := _copy_good_rows(path, copy := Path(folder, path.stem + ".csv"), classes):
-                problems += bad
-                return read(copy)
-        except InputError:
-            pass
+    with TemporaryDirectory() as folder, suppress(InputError):
+        copy = Path(folder, path.stem + ".csv")
+        if bad := _copy_good_rows(path, copy, classes):
+            problems += bad
+            return read(copy)
     raise refusal
 
 
@@ -46,18 +45,24 @@ def _copy_good_rows(path: Path, copy: Path, classes: Classes) -> list[Problem]:
     """The bad rows, or none if leaving them out is no remedy."""
     lines = delimited.first_lines(path)
     file = delimited.with_header(
-        path, lines, lambda row: {"imageid", "labelname"} <= {*map(_key, row)}
+        path, lines, lambda row: {"imageid", "labelname"} <= {*map(name_key, row)}
     )
     if not file:
         return []
-    keys, bad, good, cause = list(map(_key, file.header)), [], 0, None
+    keys = list(map(name_key, file.header))
+    bad = []
+    good = 0
+    cause = None
     with copy.open("w", newline="", encoding="utf-8") as stream:
         writer = csv.writer(stream)
         writer.writerow(file.header)
         for line, cells in file.rows(strict=True):
             row = dict(zip(keys, (cell.strip(delimited.PADDING) for cell in cells), strict=False))
-            ragged = len(cells) != len(keys) and f"{len(cells)} values, not {len(keys)}"
-            if cause := ragged or _fault(row, classes):
+            if len(cells) == len(keys):
+                cause = _fault(row, classes)
+            else:
+                cause = f"{len(cells)} values, not {len(keys)}"
+            if cause:
                 bad.append(
                     Problem(LEFT_OUT, row.get("imageid", ""), f"{path}, row {line}: {cause}")
                 )
@@ -77,16 +82,13 @@ def _fault(row: dict[str, str], classes: Classes) -> str | None:
     if len(classes.candidates(row["labelname"])) != 1:
         return f"unknown class {row['labelname'][:60]!r}"
     for key in _CORNERS:
-        if not -SLACK <= _number(text := row.get(key, "")) <= 1 + SLACK:
+        text = row.get(key, "")
+        if not -SLACK <= _number(text) <= 1 + SLACK:
             return f"{key} is {text[:40]!r}, not a fraction from 0 to 1"
     for key in ("isgroupof", "isdifficult"):
         if _number(row.get(key) or "0") not in (-1, 0, 1):
             return f"{key} is {row[key][:40]!r}; it must be 0 or 1"
     return None
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).casefold()
 
 
 def _number(text: str) -> float:

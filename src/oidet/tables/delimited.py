@@ -38,25 +38,6 @@ def opened(path: Path) -> Iterator[pa.NativeFile]:
         ) from None
 
 
-def whole_blocks(
-    stream: pa.NativeFile, last_end: Callable[[memoryview], int], rest: bytes = b""
-) -> Iterator[memoryview | None]:
-    """`rest` and the stream, in blocks that stop where `last_end` says that a record does. None
-    stands for a record that is too long. Arrow's allocator reuses the blocks' memory, where `bytes`
-    would fault in new pages for each."""
-    while len(rest) <= MAX_LINE_BYTES:
-        block = memoryview(pa.allocate_buffer(max(2 * len(rest), BLOCK_BYTES))).cast("B")
-        block[: len(rest)] = rest
-        block = block[: len(rest) + stream.readinto(block[len(rest) :])]
-        if len(block) == len(rest):
-            yield from [block] if rest else []
-            return
-        end = last_end(block)
-        rest = bytes(block[end:])
-        yield from [block[:end]] if end else []
-    yield None
-
-
 def not_text(source: object) -> InputError:
     return InputError(f"{source} is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8').")
 
@@ -71,13 +52,23 @@ class Delimited:
     skipped_lines: int
 
     def blocks(self) -> Iterator[memoryview]:
-        """The data, in pieces that end with a line."""
+        """The data, in pieces that end with a line. Arrow's allocator reuses their memory, where
+        `bytes` would fault in new pages for each."""
         with opened(self.path) as stream:
             stream.read(self.skipped_bytes)
-            for block in whole_blocks(stream, _after_last_line):
-                if block is None:
-                    raise InputError(f"{self.path} has a line longer than the limit of 64 MB.")
-                yield block
+            rest = b""
+            while len(rest) <= MAX_LINE_BYTES:
+                block = memoryview(pa.allocate_buffer(max(2 * len(rest), BLOCK_BYTES))).cast("B")
+                block[: len(rest)] = rest
+                read = stream.readinto(block[len(rest) :])
+                block = block[: len(rest) + read]
+                end = _after_last_line(block) if read else len(block)
+                rest = bytes(block[end:])
+                if end:
+                    yield block[:end]
+                if not read:
+                    return
+        raise InputError(f"{self.path} has a line longer than the limit of 64 MB.")
 
     def rows(self, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Each data row with its line number. Slow; this is how a message finds its row."""
@@ -85,7 +76,8 @@ class Delimited:
         with opened(self.path) as stream:
             stream.read(self.skipped_bytes)
             text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
-            reader, line = csv.reader(text, delimiter=self.delimiter, strict=strict), 1
+            reader = csv.reader(text, delimiter=self.delimiter, strict=strict)
+            line = 1
             try:
                 for cells in reader:
                     if (
@@ -150,7 +142,8 @@ def with_header(
 ) -> Delimited | None:
     for number, line in enumerate(lines[:TITLE_LINES], 1):
         for delimiter in DELIMITERS:
-            if is_header(cells := cells_of(line, delimiter)):
+            cells = cells_of(line, delimiter)
+            if is_header(cells):
                 skipped = len("".join(lines[:number]).encode())
                 return Delimited(path, delimiter, tuple(cells), skipped, number)
     return None
@@ -165,7 +158,8 @@ def without_header(path: Path, lines: list[str]) -> Delimited:
         delimiter, width, title = "\t", 1, 0
     else:
         widths = Counter(len(cells_of(line, delimiter)) for line in parted[delimiter])
-        width, title = widths.most_common(1)[0][0], lines.index(parted[delimiter][0])
+        width = widths.most_common(1)[0][0]
+        title = lines.index(parted[delimiter][0])
     mark = 3 if not title and lines[0].startswith("\ufeff") else 0
     return Delimited(
         path, delimiter, ("",) * width, mark + len("".join(lines[:title]).encode()), title

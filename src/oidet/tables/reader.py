@@ -6,11 +6,10 @@ which would be a quarter of the time that `oidet score` needs.
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache, reduce
-from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -44,22 +43,13 @@ class Table:
     file: Delimited | None = None
     counts: list[np.ndarray] = field(default_factory=list)
     """Where a column has `parts`: for each block, how many rows each of the file's rows became."""
-    skipped: int = 0
-    """Where this is a piece of a file: the file's data rows before it."""
 
     def refusal(self, row: int | np.integer, cause: str) -> InputError:
         """An error about a data row, numbered as an editor would; by position if in memory."""
         if self.counts:
             row = np.searchsorted(np.concatenate(self.counts).cumsum(), row, side="right")
-        number = self.file.line_of(self.skipped + int(row)) if self.file else row
+        number = self.file.line_of(int(row)) if self.file else row
         return InputError(f"{self.name}, row {number}: {cause}.")
-
-    def finite(self, values: np.ndarray, column: Column) -> np.ndarray:
-        if not (finite := np.isfinite(values)).all():
-            row = finite.argmin()
-            state = "NaN or missing" if np.isnan(values[row]) else "infinite"
-            raise self.refusal(row, f"{column.name} is {state}")
-        return values
 
 
 def read_table(
@@ -69,39 +59,24 @@ def read_table(
 
     A file without a header, where that is allowed, has its columns in the layout's order.
     """
-    file, blocks = None, 1
-    if isinstance(source, str | PathLike):
-        name = str(source)
-        file, columns = _open(Path(source), layouts, header_optional)
-        batches = _file_batches(file, columns) if file else iter(())
-        blocks += Path(source).stat().st_size // delimited.BLOCK_BYTES
-    else:
-        name, header = what, [str(key) for key in source]
-        if not header:  # no columns and no rows, as from pandas.DataFrame([])
+    if not isinstance(source, str | PathLike):
+        if not list(source):  # no columns and no rows, as from pandas.DataFrame([])
             source = {column.name: [] for column in layouts[0]}
-        found = _locate(name, [str(key) for key in source], layouts)
-        if found is None:
-            raise _no_header(name, [header], layouts)
-        columns, batches = found, _memory_batches(name, source, found)
-    table = Table(name, {}, {}, file)
-    _collect(table, list(columns.values()), batches, blocks)
-    if file:
-        _warn_if_cut(file, columns)
+        header = [str(key) for key in source]
+        columns = _locate(what, header, layouts)
+        if columns is None:
+            raise _no_header(what, [header], layouts)
+        return _collected(what, None, columns, _memory_batches(what, source, columns), 1)
+    file, columns = _open(Path(source), layouts, header_optional)
+    if file is None:
+        return _collected(str(source), None, columns, [], 1)
+    batches = prefetched(
+        lambda block: _unpack(_parse(file, columns, block), columns), file.blocks()
+    )
+    blocks = 1 + file.path.stat().st_size // delimited.BLOCK_BYTES
+    table = _collected(str(source), file, columns, batches, blocks)
+    _warn_if_cut(file, columns)
     return table
-
-
-def table_pieces(path: Path, *layouts: Sequence[Column]) -> Iterator[Table]:
-    """Like `read_table`, as consecutive tables of a few megabytes each."""
-    file, columns = _open(path, layouts, header_optional=False)
-    if not file:
-        return
-    batches, done = _file_batches(file, columns), 0
-    while True:
-        table = Table(str(path), {}, {}, file, skipped=done)
-        if not _collect(table, list(columns.values()), islice(batches, 1), 1):
-            return _warn_if_cut(file, columns)
-        done += sum(map(len, table.counts)) or len(next(iter(table.text.values())).codes)
-        yield table
 
 
 def _warn_if_cut(file: Delimited, columns: dict[int, Column]) -> None:
@@ -113,41 +88,55 @@ def _warn_if_cut(file: Delimited, columns: dict[int, Column]) -> None:
         )
 
 
-def _collect(
-    table: Table, columns: list[Column], batches: Iterator[dict[str, pa.Array]], blocks: int
-) -> bool:
-    """Fill `table`, and say whether there was a batch."""
+def _collected(
+    source: str,
+    file: Delimited | None,
+    columns: dict[int, Column],
+    batches: Iterable[dict[str, pa.Array]],
+    expected_batches: int,
+) -> Table:
     stacks: dict[str, list[Column]] = {}
-    for column in (part for whole in columns for part in whole.parts or [whole]):
-        stacks.setdefault(column.stack or column.name, []).append(column)
-    collectors = {name: Collector(len(stack), blocks) for name, stack in stacks.items()}
-    batch = None
+    for whole in columns.values():
+        for column in whole.parts or [whole]:
+            stacks.setdefault(column.stack or column.name, []).append(column)
+    collectors = {name: Collector(len(stack), expected_batches) for name, stack in stacks.items()}
+    counts = []
     try:
         for batch in batches:
             if COUNTS in batch:
-                table.counts.append(np.from_dlpack(batch[COUNTS]))
+                counts.append(np.from_dlpack(batch[COUNTS]))
             for name, stack in stacks.items():
                 collectors[name].append([batch[column.name] for column in stack])
     except BadCell as bad:
-        before = sum(map(len, table.counts)) or next(iter(collectors.values())).length
-        raise replace(table, counts=[]).refusal(before + bad.row, bad.cause) from None
+        before = sum(map(len, counts)) or next(iter(collectors.values())).length
+        raise Table(source, {}, {}, file).refusal(before + bad.row, bad.cause) from None
+    table = Table(source, {}, {}, file, counts)
     for name, stack in stacks.items():
         if stack[0].number:
             numbers = collectors[name].numbers()
             for values, column in zip(numbers, stack, strict=True):
                 if column.may_be_empty:
                     values[np.isnan(values)] = 0
-                table.finite(values, column)
+                _require_finite(table, values, column)
             table.numbers[name] = numbers if stack[0].stack else numbers[0]
         else:
             text = table.text[name] = collectors[name].text()
             if not stack[0].may_be_empty and "" in text.values:
                 raise table.refusal(text.first_row(text.values.index("")), f"{name} is missing")
-    return batch is not None
+    return table
+
+
+def _require_finite(table: Table, values: np.ndarray, column: Column) -> None:
+    finite = np.isfinite(values)
+    if not finite.all():
+        row = finite.argmin()
+        state = "NaN or missing" if np.isnan(values[row]) else "infinite"
+        raise table.refusal(row, f"{column.name} is {state}")
 
 
 @lru_cache(1024)  # looking for a header tries each column's names on many lines
-def _key(name: str) -> str:
+def name_key(name: str) -> str:
+    """A column's name, however it is spelt."""
     return re.sub(r"[\W_]", "", name).casefold()
 
 
@@ -155,10 +144,12 @@ def _locate(
     name: str, header: Sequence[str], layouts: Sequence[Sequence[Column]]
 ) -> dict[int, Column] | None:
     """The position of each column of the first layout that `header` satisfies, in its order."""
-    keys = [_key(cell) for cell in header]
+    keys = [name_key(cell) for cell in header]
     for layout in layouts:
         spelt = {
-            column: next((k for k in map(_key, (column.name, *column.aliases)) if k in keys), None)
+            column: next(
+                (k for k in map(name_key, (column.name, *column.aliases)) if k in keys), None
+            )
             for column in layout
         }
         if all(key or not column.required for column, key in spelt.items()):
@@ -193,22 +184,21 @@ def _open(
         rows = [delimited.cells_of(line, d) for line in lines[:10] for d in delimited.DELIMITERS]
         raise _no_header(str(path), rows, layouts)
     file = delimited.without_header(path, lines)
-    words = {_key(word) for column in layouts[0] for word in (column.name, *column.aliases)}
+    words = {name_key(word) for column in layouts[0] for word in (column.name, *column.aliases)}
     first = delimited.cells_of(lines[file.skipped_lines], file.delimiter)
-    if words.issuperset(map(_key, first)):  # a header after all, though not one that names each
-        file = delimited.with_header(path, lines, first.__eq__) or file
+    if words.issuperset(map(name_key, first)):  # a header after all, though not one that names each
+        file = delimited.with_header(path, lines, lambda row: row == first) or file
         return file, dict(zip(range(len(first)), layouts[0], strict=False))
     if title := "".join(lines[: file.skipped_lines]).strip("\ufeff \t\r\n,;|"):
         log.warning("%s: taking %r as a title, not as data.", path, title)
     return file, dict(zip(range(len(file.header)), layouts[0], strict=False))
 
 
-def _file_batches(file: Delimited, columns: dict[int, Column]) -> Iterator[dict[str, pa.Array]]:
-    return prefetched(lambda block: _unpack(_parse(file, columns, block), columns), file.blocks())
-
-
 def _unpack(batch: dict[str, pa.Array], columns: dict[int, Column]) -> dict[str, pa.Array]:
-    return reduce(unpacked, (column for column in columns.values() if column.parts), batch)
+    for column in columns.values():
+        if column.parts:
+            batch = unpacked(batch, column)
+    return batch
 
 
 def _parse(file: Delimited, columns: dict[int, Column], block: memoryview) -> dict[str, pa.Array]:
@@ -281,7 +271,8 @@ def _ragged(file: Delimited, error: Exception) -> InputError:
 def _memory_batches(
     name: str, source: Any, columns: dict[int, Column]
 ) -> Iterator[dict[str, pa.Array]]:
-    keys, batch = list(source), {}
+    keys = list(source)
+    batch = {}
     for i, column in columns.items():
         try:
             values = source[keys[i]]
@@ -294,6 +285,7 @@ def _memory_batches(
                 batch[column.name] = from_text(text, column)
         except (pa.ArrowException, TypeError) as error:
             raise InputError(f"{name}: {column.name} is not a usable column: {error}") from None
-    if len(lengths := {len(cells) for cells in batch.values()}) > 1:
+    lengths = {len(cells) for cells in batch.values()}
+    if len(lengths) > 1:
         raise InputError(f"{name}: the columns differ in length: {sorted(lengths)}.")
     yield _unpack(batch, columns)

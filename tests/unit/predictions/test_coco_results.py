@@ -1,4 +1,4 @@
-"""COCO results read in blocks give what Python's parser gives for the whole file."""
+"""COCO results read by msgspec give what Python's parser gives for the whole file."""
 
 import json
 from pathlib import Path
@@ -9,13 +9,13 @@ from exports import coco_data, write
 
 from oidet.data.layouts.coco import read_coco
 from oidet.errors import InputError
+from oidet.predictions import coco_results
 from oidet.predictions.coco_results import parse_results, read_results
-from oidet.tables import delimited
 
 
 @pytest.fixture(autouse=True)
-def _small_blocks(monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", 900)
+def _small_batches(monkeypatch):
+    monkeypatch.setattr(coco_results, "BATCH", 7)
 
 
 def results(**more):
@@ -34,13 +34,13 @@ def content(table):
 
 
 @pytest.mark.parametrize("style", [{}, {"separators": (",", ":")}, {"indent": "\t"}])
-def test_regular_entries_are_read_by_column(style, monkeypatch):
+def test_regular_entries_need_no_look_at_each(style, monkeypatch):
     entries = results(file_name='é "1".jpg', category="hen [a: b]", area=None)
     for entry in entries:
         entry["segmentation"] = {"size": [1, 2], "counts": "a:[" * entry["category_id"]}
     path = write("r.json", "\ufeff" + json.dumps(entries, **style).replace("\n", "\r\n") + "\n")
     expected = content(parse_results(entries, "r"))
-    monkeypatch.setattr("oidet.predictions.coco_results._piece", None)
+    monkeypatch.setattr(coco_results, "_checked", None)
     assert content(read_results(path)) == expected
 
 
