@@ -14,10 +14,9 @@ from oidet.predictions.score import read_inputs
 from oidet.predictions.truth import open_truth
 from oidet.reports.findings import Findings
 from oidet.run_directory import RunDirectory
+from oidet.scoring.evaluation import evaluate
 from oidet.scoring.frequency import Frequencies
-from oidet.scoring.matching import match
 from oidet.scoring.protocols import choose_protocol
-from oidet.scoring.result import summarise
 
 
 def write_runs(data: Path, folders: list[Path]) -> None:
@@ -29,7 +28,7 @@ def write_runs(data: Path, folders: list[Path]) -> None:
     truth, scores = inputs.truth, inputs.detections.score
     for run in map(RunDirectory, folders):
         found = inputs.detections._replace(score=scores + rng.normal(0, 0.05, len(scores)))
-        results = {"mmdet": summarise(truth, match(truth, found, protocol), protocol)}
+        results = {"mmdet": evaluate(truth, found, protocol)}
         frequencies = Frequencies.of(truth, "validation")
         findings = Findings(truth, found, protocol, results, frequencies, np.arange(len(truth)))
         run.write_evidence(findings.evidence())

@@ -9,8 +9,7 @@ from argparse import ArgumentParser
 import numpy as np
 
 from oidet.console import print_table
-from oidet.scoring.bootstrap import Evidence, resample_counts, weighted_aps
-from oidet.scoring.intervals import Scores, change
+from oidet.scoring.bootstrap import Evidence, Scores, change, resample_counts, weighted_aps
 from oidet.scoring.matching import Matches
 
 CLASSES, PHOTOS, SEEDS, RESAMPLES = 27, 27 * 16, 3, 100

@@ -31,7 +31,7 @@ def one_image(rng: np.random.Generator, number: int) -> tuple[dict, list[dict], 
         "width": int(SIZE[0]),
         "height": int(SIZE[1]),
         "neg_category_ids": checked[BOXED:].tolist(),
-        "not_exhaustive_category_ids": [int(label[0])] * (rng.random() < 0.3),
+        "not_exhaustive_category_ids": [int(label[0])] if rng.random() < 0.3 else [],
     }
     true = [
         {

@@ -46,7 +46,7 @@ def main() -> None:
             with_range(own.seconds),
             with_range(own.cpu_seconds),
             f"{max(own.gigabytes):.2f}",
-            ratios(runs["hotcoco"].seconds, own.seconds, 2) * (name != "hotcoco"),
+            ratios(runs["hotcoco"].seconds, own.seconds, 2) if name != "hotcoco" else "",
         ]
         for name, own in runs.items()
     ]

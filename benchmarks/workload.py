@@ -76,10 +76,8 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     write_classes(args.out / "classes.csv", taxonomy())
     write_hierarchy(args.out / "hierarchy.json", taxonomy())
-    rng, options = (
-        np.random.default_rng(0),
-        pyarrow.csv.WriteOptions(include_header=False, quoting_style="none"),
-    )
+    rng = np.random.default_rng(0)
+    options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
     for start in range(0, args.images, BLOCK):
         for name, rows in block(rng, min(BLOCK, args.images - start), args.predictions).items():
             with (args.out / f"{name}.csv").open("ab" if start else "wb") as file:

@@ -11,9 +11,8 @@ from helpers import metrics, settings
 from scipy.stats import ttest_ind
 
 from oidet.run_directory import RunDirectory
-from oidet.scoring.bootstrap import Evidence
+from oidet.scoring.bootstrap import Evidence, Scores, change
 from oidet.scoring.frequency import Frequencies
-from oidet.scoring.intervals import Scores, change
 from oidet.scoring.matching import Matches
 from oidet.scoring.result import class_result
 

@@ -11,7 +11,7 @@ from helpers import OIDET, finish, start
 from PIL import Image
 
 import oidet
-from oidet.scoring import repeats
+from oidet.predictions.score import repeated_rows
 from oidet.tables import delimited
 
 SIZES = {"a": (200, 100), "b": (100, 400), "c": (80, 80)}
@@ -242,10 +242,10 @@ def test_duplicated_rows_are_counted(score):
 
 @pytest.mark.parametrize("in_order", [True, False])
 def test_repeats_are_found_across_blocks(in_order, monkeypatch):
-    monkeypatch.setattr(repeats, "_BLOCK", 16)
+    monkeypatch.setattr("oidet.predictions.score._BLOCK", 16)
     rows = pd.DataFrame(np.random.default_rng(0).integers(0, [9, 2, 2, 2, 3], (200, 5)))
     rows = rows.sort_values(0) if in_order else rows
-    found = repeats.repeated_rows(*rows.to_numpy().T)
+    found = repeated_rows(*rows.to_numpy().T)
     assert found.tolist() == np.flatnonzero(rows.duplicated()).tolist() != []
 
 

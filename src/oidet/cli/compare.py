@@ -10,6 +10,7 @@ from oidet.files import require_writable
 
 if TYPE_CHECKING:
     from oidet.reports.comparison import Arm
+
 log = logging.getLogger(__name__)
 
 
@@ -38,8 +39,9 @@ def compare_command(arguments: list[str]) -> None:
     args = parser.parse_args(arguments)
     if args.out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--out {args.out} must end in .png, .svg or .pdf.")
-    for output in filter(None, (args.out, args.csv)):
-        require_writable(output)
+    require_writable(args.out)
+    if args.csv:
+        require_writable(args.csv)
 
     from oidet.reports import plots
     from oidet.reports.comparison import compare, print_classes, print_rows, write_rows

@@ -1,7 +1,5 @@
 """The `oidet` command. Each subcommand is imported only when it is run."""
 
-import atexit
-import gc
 import os
 import sys
 from importlib import import_module
@@ -43,10 +41,6 @@ WITH_SETTINGS = ("train", "plan", "eval", "check", "pack")
 def main(arguments: list[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     show_messages()
-    if name == "score":
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle BLAS threads spin on its cores
-        sys.setswitchinterval(1e-4)  # the reading threads need the GIL briefly, but often
-        atexit.register(gc.freeze)  # or Python spends a twentieth of the run collecting at exit
     try:
         if JOB_CONFIG in os.environ:
             import_module("oidet.config.jobs").join()

@@ -1,4 +1,4 @@
-"""`oidet score`."""
+"""`oidet score`. What only a run, photos or a report need is imported where they are used."""
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import replace
@@ -14,6 +14,7 @@ from oidet.predictions.truth import Truth, open_truth
 from oidet.reports.summary import print_summary, write_class_csv
 from oidet.run_directory import RunDirectory
 from oidet.scoring.evaluation import evaluate
+from oidet.scoring.frequency import Frequencies
 from oidet.scoring.protocols import OPEN_IMAGES, PROTOCOLS, choose_protocol
 from oidet.scoring.result import Result
 from oidet.tables.text_files import write_json
@@ -22,8 +23,9 @@ from oidet.tables.text_files import write_json
 def score_command(arguments: list[str]) -> None:
     args = _parse(arguments)
     sources = (args.boxes, args.predictions, args.labels, args.hierarchy, args.classes)
-    for output in filter(None, (args.json, args.csv, args.report)):
-        require_writable(output, *sources)
+    for output in (args.json, args.csv, args.report):
+        if output:
+            require_writable(output, *sources)
     if args.photos and not args.photos.is_dir():
         raise InputError(f"{args.photos} is not a folder.")
     inputs = read_inputs(
@@ -111,13 +113,15 @@ def _truth(args: Namespace) -> Truth:
 def _report(args: Namespace, inputs: Inputs, result: Result) -> None:
     from oidet.reports.findings import Findings
     from oidet.reports.page import write_report
-    from oidet.scoring.frequency import Frequencies
 
-    truth, photos, results = inputs.truth, inputs.source.photos, {result.protocol: result}
-    for name in () if inputs.source.exhaustive or inputs.protocol.lvis else OPEN_IMAGES:
-        if name not in results and (len(truth.label_class) or PROTOCOLS[name].labels == "unused"):
-            rules = choose_protocol(name, args.iou, args.expand_predictions)
-            results[name] = evaluate(truth, inputs.detections, rules)
+    truth, photos = inputs.truth, inputs.source.photos
+    results = {result.protocol: result}
+    if not inputs.source.exhaustive and not inputs.protocol.lvis:
+        for name in OPEN_IMAGES:
+            has_its_labels = len(truth.label_class) or PROTOCOLS[name].labels == "unused"
+            if name not in results and has_its_labels:
+                rules = choose_protocol(name, args.iou, args.expand_predictions)
+                results[name] = evaluate(truth, inputs.detections, rules)
     run = RunDirectory(args.run) if args.run else None
     if run and args.predictions != run.path / "predictions.csv":
         run = None  # its curves, settings and training data are not those of other predictions

@@ -1,12 +1,9 @@
 """`oidet workspace`."""
 
 from argparse import ArgumentParser
-from typing import TYPE_CHECKING
 
 from oidet.errors import InputError
-
-if TYPE_CHECKING:
-    pass
+from oidet.reports.wandb import define_workspace
 
 
 def workspace_command(arguments: list[str]) -> None:
@@ -14,9 +11,6 @@ def workspace_command(arguments: list[str]) -> None:
     parser.add_argument("--entity", required=True, help="your W&B user or team")
     parser.add_argument("--project", default="oidet", help="default: oidet")
     args = parser.parse_args(arguments)
-
-    from oidet.reports.wandb import define_workspace
-
     workspace = define_workspace(args.entity, args.project)
     try:
         print(workspace.save().url)

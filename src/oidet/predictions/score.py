@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -18,15 +19,17 @@ from oidet.predictions.forms import (
     read_prediction_table,
 )
 from oidet.predictions.truth import Truth, TruthSource, open_truth
+from oidet.ragged import sorting
 from oidet.scoring.evaluation import evaluate
 from oidet.scoring.protocols import Protocol, choose_protocol
-from oidet.scoring.repeats import repeated_rows
 from oidet.scoring.result import Result
 from oidet.tables import pixels
 from oidet.tables.reader import Source
 
 log = logging.getLogger(__name__)
 
+_BLOCK = 1 << 15
+"""About as many rows are searched for repeats at a time, so that they stay in the cache."""
 _FULLY_LABELLED = "--protocol voc (AP at IoU 0.5) or --protocol coco (AP over 0.5 to 0.95)"
 
 
@@ -172,7 +175,8 @@ def _warn_of_repeats(truth: Annotations, found: Detections) -> None:
         ("true boxes", boxes, (*boxes.corners.T, boxes.flags), "needs a prediction of its own"),
         ("predictions", found, (found.score, *found.corners.T), "can count as a false positive"),
     ):
-        if len(twice := repeated_rows(rows.image, rows.label, *columns)):
+        twice = repeated_rows(rows.image, rows.label, *columns)
+        if len(twice):
             name, image = truth.classes.names[rows.label[twice[0]]], rows.image[twice[0]]
             log.warning(
                 f"{len(twice):,} of the {len(rows.image):,} {what} are duplicates of an earlier "
@@ -181,13 +185,38 @@ def _warn_of_repeats(truth: Annotations, found: Detections) -> None:
             )
 
 
+def repeated_rows(image: np.ndarray, *more: np.ndarray) -> np.ndarray:
+    """The rows that equal an earlier one in every column.
+
+    Equal rows have equal weighted sums, and sorting sums is many times faster than sorting rows,
+    so only rows that share a sum are compared in full. The sum takes the first three of `more`.
+    """
+    order = sorting(image)
+    ordered = image[order]
+    starts = np.unique(np.searchsorted(ordered, ordered[::_BLOCK])).tolist()
+    repeats = [np.zeros(0, int)]
+    for start, end in pairwise([*starts, len(image)]):
+        rows = np.arange(start, end) if isinstance(order, slice) else order[start:end]
+        sums = ordered[start:end].astype(np.float64)
+        for column, weight in zip(more, (2**0.5, 3**0.5, 5**0.5), strict=False):
+            sums += column[rows] * weight
+        rising = np.sort(sums)
+        suspects = rows[np.isin(sums, rising[1:][rising[1:] == rising[:-1]])]
+        values = np.array([column[suspects] for column in (image, *more)])
+        by_value = np.lexsort(values)
+        same = (values[:, by_value[1:]] == values[:, by_value[:-1]]).all(axis=0)
+        repeats.append(suspects[by_value[1:][same]])
+    return np.sort(np.concatenate(repeats))
+
+
 def _warn_of_ancestors(truth: Annotations, detections: Detections, protocol: Protocol) -> None:
     """Judge by the first images whether each prediction comes with copies for its ancestors."""
     first = np.zeros(len(truth), bool)
     first[detections.image[:5000]] = True
     sample = detections.take(np.flatnonzero(first.take(detections.image)))
     rows, above = truth.classes.ancestors.expand(sample.label)
-    rows, above = (column[above != sample.label[rows]] for column in (rows, above))
+    proper = above != sample.label[rows]
+    rows, above = rows[proper], above[proper]
     if not len(rows):
         return
     key = sample.image.astype(np.int64)

@@ -1,4 +1,8 @@
-"""The true boxes for scoring: from tables, or from any dataset that trains."""
+"""The true boxes for scoring: from tables, or from any dataset that trains.
+
+Datasets are imported only where they are needed. They bring the decoders of photos, which would add
+a twentieth to the time of scoring tables.
+"""
 
 import logging
 from collections.abc import Callable
@@ -13,26 +17,19 @@ import numpy as np
 from oidet.annotations import Annotations
 from oidet.data import class_files
 from oidet.data.class_files import HierarchySource
-from oidet.data.dataset import AUTO, Dataset
-from oidet.data.holdout import HELD_OUT
 from oidet.data.image_names import without_suffix
 from oidet.data.layouts import open_images
-from oidet.data.layouts.coco import COCO, labelled_like_lvis, read_coco
-from oidet.data.layouts.lvis import LVIS
 from oidet.errors import InputError
 from oidet.problem import summaries
 from oidet.tables import columns, pixels
 from oidet.tables.reader import Source, Table
 
-log = logging.getLogger(__name__)
-
-
 if TYPE_CHECKING:
+    from oidet.data.dataset import Dataset
     from oidet.data.photo_source import PhotoSource
 
-
+log = logging.getLogger(__name__)
 TruthSource: TypeAlias = "Source | Annotations"
-_TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".gz"}
 _CANVAS = 2.0**16
 """The side that stands in for unknown sizes. Dividing by a power of two rounds nothing."""
 
@@ -84,7 +81,7 @@ def open_truth(
             "annotations that are read already", exact_names=exact_names or None, **given
         )
         return Truth(boxes)
-    if path and _is_dataset(path):
+    if path and path.exists() and is_dataset(path):
         _refuse_options(f"{path}, which has its own", labels=labels, classes=classes)
         return _from_dataset(path, hierarchy, split, exact_names)
     _refuse_options("a table of boxes, which is one split", split=split)
@@ -97,24 +94,17 @@ def _refuse_options(what: str, **options: object) -> None:
             raise InputError(f"Leave out --{name.replace('_', '-')}: it does not apply to {what}.")
 
 
-def _is_dataset(path: Path) -> bool:
-    if path.suffix.lower() in _TABLE_SUFFIXES and not path.is_dir():
-        return False
-
-    return path.exists() and is_dataset(path)
-
-
 def _from_dataset(
     path: Path, hierarchy: HierarchySource | None, split: str | None, exact_names: bool
 ) -> Truth:
     from oidet.data.cleaning import with_absent_classes
 
-    dataset = dataset_at(path, split, exact_names=exact_names)
-    truth = open_split(path, split, exact_names=exact_names)
+    dataset, truth = _opened(path, split, exact_names)
     if hierarchy is not None:
         tree = class_files.read_tree(hierarchy)
         truth = truth.changed(classes=class_files.with_parents(truth.classes, tree))
-        truth = with_absent_classes(truth) if dataset.exhaustive else truth
+        if dataset.exhaustive:
+            truth = with_absent_classes(truth)
     return Truth(truth, dataset.exhaustive, photos=lambda: dataset.photos(training=False))
 
 
@@ -168,29 +158,32 @@ def is_dataset(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in (".json", ".yaml", ".yml")
 
 
-def dataset_at(path: Path, split: str | None = None, *, exact_names: bool = False) -> Dataset:
-    """The dataset whose validation split is a COCO JSON file; or a split of a `data.yaml`, or of a
-    folder that `dataset=auto` recognises. By default that is the one that a run is validated on."""
-    if not _is_json(path):
-        return Dataset(AUTO, str(path), val_split=split or "validation", exact_names=exact_names)
+def open_split(path: Path, split: str | None = None, *, exact_names: bool = False) -> Annotations:
+    """A COCO JSON file; or a split of a `data.yaml`, or of a folder that `dataset=auto` recognises.
+    By default that is the one that a run is validated on."""
+    return _opened(path, split, exact_names)[1]
+
+
+def _opened(path: Path, split: str | None, exact_names: bool) -> tuple["Dataset", Annotations]:
+    from oidet.data.dataset import AUTO, Dataset
+    from oidet.data.holdout import HELD_OUT
+    from oidet.data.layouts.coco import COCO, labelled_like_lvis, read_coco
+    from oidet.data.layouts.lvis import LVIS
+
+    if path.is_dir() or path.suffix.lower() != ".json":
+        dataset = Dataset(AUTO, str(path), val_split=split or "validation", exact_names=exact_names)
+        return dataset, dataset.validation()
     if split not in (None, HELD_OUT):
         raise InputError(f"{path} is one split. To choose another, give the dataset's folder.")
     root = path.parent.parent if path.parent.name.lower() == "annotations" else path.parent
     name = path.relative_to(root).as_posix()
-    return Dataset(LVIS() if labelled_like_lvis(path) else COCO(), str(root), name, split or name)
-
-
-def open_split(path: Path, split: str | None = None, *, exact_names: bool = False) -> Annotations:
-    """The annotations of `dataset_at`."""
-    dataset = dataset_at(path, split, exact_names=exact_names)
+    lvis = labelled_like_lvis(path)
+    dataset = Dataset(LVIS() if lvis else COCO(), str(root), name, split or name)
     # A lone file may lie anywhere, so the folders around it are searched only if that is needed.
-    lvis = isinstance(dataset.layout, LVIS)
-    if _is_json(path) and not split and (truth := read_coco(path, lvis=lvis)).sizes.all():
-        for line in summaries(truth.problems):
-            log.warning(line)
-        return truth
-    return dataset.validation()
-
-
-def _is_json(path: Path) -> bool:
-    return path.suffix.lower() == ".json" and not path.is_dir()
+    if not split:
+        truth = read_coco(path, lvis=lvis)
+        if truth.sizes.all():
+            for line in summaries(truth.problems):
+                log.warning(line)
+            return dataset, truth
+    return dataset, dataset.validation()

@@ -20,8 +20,7 @@ from oidet.parts import label
 from oidet.problem import LEFT_OUT, Problem, summaries
 from oidet.reports import plots
 from oidet.reports.check_views import MEASURED, Album, box_sides
-from oidet.reports.html import write_page
-from oidet.reports.scenes import Scene
+from oidet.reports.html import Scene, write_page
 from oidet.reports.summary import write_csv
 from oidet.reports.verdict import ClassRow, judge
 from oidet.sampling.base import ByClass, Sampler
@@ -60,8 +59,10 @@ def check(
             validation.problems.append(
                 Problem(problems.BOTH, validation.split.image_id(image), detail)
             )
-    names, title = [entry.name for entry in examined], f"{dataset.name} in {dataset.folder}"
-    print_table(["", *names], contents := _contents_table(examined, photos), title)
+    names = [entry.name for entry in examined]
+    title = f"{dataset.name} in {dataset.folder}"
+    contents = _contents_table(examined, photos)
+    print_table(["", *names], contents, title)
     rows = [(entry.name, *problem) for entry in examined for problem in entry.problems]
     write_csv(out / "problems.csv", ["split", "problem", "image", "detail"], rows)
     dataset.save_split(out, examined[0].split, examined[-1].split)
@@ -77,7 +78,8 @@ def check(
     distinct = examined[:1] if train is validation else examined
     counts = Counter(problem.kind for entry in distinct for problem in entry.problems)
     there = [entry.name if entry else None for entry in (train, validation)]
-    verdict, album = judge(counts, ranked, sides, there, decoded=photos), Album()
+    verdict = judge(counts, ranked, sides, there, decoded=photos)
+    album = Album()
     values = {
         "title": title,
         "verdict": verdict,
@@ -102,12 +104,14 @@ def check(
 
 def _examine(dataset: Dataset, photos: bool) -> tuple[Examined | None, Examined | None]:
     """The training and the validation split, if they are there. One may serve for both."""
-    splits, examined = _splits(dataset), dict[bool, Examined]()
+    splits = _splits(dataset)
+    examined: dict[bool, Examined] = {}
     for name, split, training in splits:
         if examined and name == examined[True].name:
             examined[training] = examined[True]
             continue
-        sketches, found = Sketches.of(split, dataset.photos(training=training)), []
+        sketches = Sketches.of(split, dataset.photos(training=training))
+        found = []
         if photos:
             images = dataset.training_images(split) if training else np.arange(len(split))
             found = problems.photo_problems(split, images, sketches.photos, sketches.add)
@@ -139,7 +143,7 @@ def _splits(dataset: Dataset) -> list[tuple[str, Annotations, bool]]:
 
 def _contents_table(examined: Sequence[Examined], photos: bool) -> list[list[str]]:
     counts = [Counter(problem.kind for problem in entry.problems) for entry in examined]
-    usual = [*problems.UNUSABLE, problems.BOTH] * photos
+    usual = [*problems.UNUSABLE, problems.BOTH] if photos else []
     usual += [LEFT_OUT, problems.EMPTY, problems.OUTSIDE, problems.TWICE, problems.UNUSED]
     kinds = dict.fromkeys([*usual, *sum(counts, Counter())])
     columns = [
@@ -159,7 +163,8 @@ def _class_rows(
         split, known = train.split, train.split.classes
         counts = zip(split.class_images.lengths.tolist(), split.box_counts.tolist(), strict=True)
         for i, (images, boxes) in enumerate(counts):
-            median = float(np.median(own)) if len(own := sides[labels == i]) else None
+            own = sides[labels == i]
+            median = float(np.median(own)) if len(own) else None
             rows.append(ClassRow(known.ids[i], known.names[i], images, boxes, 0, median))
     if validation:
         known = validation.split.classes
@@ -199,9 +204,10 @@ def _histogram(sides: np.ndarray) -> dict[str, float]:
 def _resolution(pipeline: Pipeline) -> str:
     short, long = pipeline.input_size.short_side, pipeline.input_size.long_side
     scaled = f"scaled to fit in {short} × {long}" if long else f"stretched to {short} × {short}"
-    sample = f" These are the boxes of {MEASURED:,} random photos."
-    sample *= int(pipeline.split.has_box.sum() > MEASURED)
-    return f"Under the recipe that was checked, photos are {scaled} pixels.{sample}"
+    text = f"Under the recipe that was checked, photos are {scaled} pixels."
+    if pipeline.split.has_box.sum() > MEASURED:
+        text += f" These are the boxes of {MEASURED:,} random photos."
+    return text
 
 
 def _galleries(
@@ -245,7 +251,8 @@ def _long_tail(
     names, sizes = train.classes.names, train.class_images.lengths
     shown = exposure(train, images, samplers)
     plots.save(plots.long_tail(names, sizes, shown), out / "long-tail.png")
-    drawn = [*zip(*shown.values(), strict=True), *[[0] * len(shown)] * (len(classes) - len(names))]
+    drawn = list(zip(*shown.values(), strict=True))
+    drawn += [(0,) * len(shown) for _ in classes[len(names) :]]  # only validation has these
     rows = [(*row[:3], *shares, *row[3:]) for row, shares in zip(classes, drawn, strict=True)]
     write_csv(out / "classes.csv", [*ClassRow._fields[:3], *shown, *ClassRow._fields[3:]], rows)
     ends = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)][[0, -1]]
@@ -258,7 +265,8 @@ def exposure(
     split: Annotations, images: np.ndarray, samplers: Sequence[Sampler]
 ) -> dict[str, np.ndarray]:
     """For each sampler and class, the expected share of drawn images that have a box of it."""
-    by_class, shares = ByClass.in_split(split), {}
+    by_class = ByClass.in_split(split)
+    shares = {}
     for sampler in samplers:
         draws = np.zeros(len(split))
         draws[images] = sampler.expected_draws(images, by_class)

@@ -1,6 +1,5 @@
 """A dataset as training will see it: its photos with their labels, and its boxes' sizes."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -9,7 +8,7 @@ import numpy as np
 from oidet.annotations import GROUP, Annotations
 from oidet.boxes import has_area
 from oidet.data.photo_source import PhotoSource
-from oidet.reports.scenes import Mark, Scene
+from oidet.reports.html import Mark, Scene
 from oidet.threads import prefetched
 from oidet.training.batches import Pipeline
 
@@ -26,10 +25,12 @@ class Album:
 
     def labelled(self, split: Annotations, photos: PhotoSource, image: int, title: str) -> Scene:
         """Raises `OSError` if the photo cannot be read."""
-        pixels, rows = photos.load(split.file(image)), split.box_rows(image)
+        pixels = photos.load(split.file(image))
+        rows = split.box_rows(image)
         marks = _marks(split, split.box_corners[rows], split.box_class[rows])
         groups = np.count_nonzero(split.box_flags[rows] & GROUP)
-        title += f", with {groups:,} group-of or crowd" * bool(groups)
+        if groups:
+            title += f", with {groups:,} group-of or crowd"
         return self._scene(pixels, title, split.file(image), marks)
 
     def samples(self, split: Annotations, photos: PhotoSource, count: int) -> list[Scene]:
@@ -41,7 +42,9 @@ class Album:
 
     def augmented(self, pipeline: Pipeline, count: int) -> list[Scene]:
         """Pairs of a photo as it is labelled, and as one step of training gets it."""
-        split, rng, scenes = pipeline.split, np.random.default_rng(0), []
+        split = pipeline.split
+        rng = np.random.default_rng(0)
+        scenes = []
         for image, photo in pipeline.load(spread(split, count))[0]:
             images, targets, *_ = pipeline.batch([(image, photo)], {}, rng)
             width, height = size = images.sizes[0].tolist()
@@ -58,8 +61,9 @@ class Album:
 
     def _scene(self, pixels: np.ndarray, title: str, file: str, marks: list[Mark]) -> Scene:
         self.pictures.append(pixels)
-        boxes = f"{len(marks):,} box{'es' * (len(marks) != 1)}"
-        boxes += f", {BOXES_DRAWN} of them drawn" * (len(marks) > BOXES_DRAWN)
+        boxes = "1 box" if len(marks) == 1 else f"{len(marks):,} boxes"
+        if len(marks) > BOXES_DRAWN:
+            boxes += f", {BOXES_DRAWN} of them drawn"
         detail = f"{file} · {pixels.shape[1]} × {pixels.shape[0]} · {boxes}"
         return Scene(len(self.pictures) - 1, title, detail, marks[:BOXES_DRAWN])
 
@@ -67,10 +71,11 @@ class Album:
 def _marks(split: Annotations, corners: np.ndarray, labels: np.ndarray) -> list[Mark]:
     """Each class has a colour. Only its first box is named, or names would hide a crowded photo."""
     first = np.unique(labels, return_index=True)[1]
-    return [
-        Mark("true", box, split.classes.names[label] * (i in first), (50 + 137 * label) % 360)
-        for i, (box, label) in enumerate(zip(corners, labels.tolist(), strict=True))
-    ]
+    marks = []
+    for i, (box, label) in enumerate(zip(corners, labels.tolist(), strict=True)):
+        name = split.classes.names[label] if i in first else ""
+        marks.append(Mark("true", box, name, hue=(50 + 137 * label) % 360))
+    return marks
 
 
 def spread(split: Annotations, count: int) -> list[int]:
@@ -85,19 +90,19 @@ def box_sides(pipeline: Pipeline) -> tuple[np.ndarray, np.ndarray]:
     """The class of each box, and its shorter side in the pixels that the network gets, before any
     augmentation. Of a large split these are a sample; boxes of unreadable photos are left out."""
     split = pipeline.split
+    none = np.zeros(0, int), np.zeros(0)
 
-    def sides(image: int) -> tuple[np.ndarray, np.ndarray] | None:
+    def sides(image: int) -> tuple[np.ndarray, np.ndarray]:
         try:
             stated = len(split.sizes) and (split.sizes[image] > 0).all()
             size = split.sizes[image] if stated else pipeline.photos.size(split.file(image))
         except OSError:
-            return None
+            return none
         rows = split.box_rows(image)
         corners = split.box_corners[rows].clip(0, 1)
         pixels = (corners[:, 2:] - corners[:, :2]) * pipeline.input_size.of(*map(round, size))
         return split.box_class[rows][has_area(corners)], pixels.min(axis=1)[has_area(corners)]
 
     images = np.random.default_rng(0).permutation(np.flatnonzero(split.has_box))[:MEASURED]
-    parts: Sequence = [(np.zeros(0, int), np.zeros(0)), *filter(None, prefetched(sides, images))]
-    labels, lengths = map(np.concatenate, zip(*parts, strict=True))
+    labels, lengths = map(np.concatenate, zip(none, *prefetched(sides, images), strict=True))
     return labels, lengths

@@ -13,9 +13,8 @@ from oidet.console import console, percent, print_table, track
 from oidet.errors import InputError, require_number
 from oidet.reports.summary import shown_bands, write_csv
 from oidet.run_directory import RunDirectory
-from oidet.scoring.bootstrap import resampled_aps
+from oidet.scoring.bootstrap import Change, Scores, change, resampled_aps
 from oidet.scoring.frequency import BANDS, Frequencies
-from oidet.scoring.intervals import Change, Scores, change
 
 RESAMPLES, MAX_RESAMPLES = 1000, 20_000
 SHOWN = 5
@@ -125,14 +124,17 @@ def print_rows(rows: Sequence[Row]) -> None:
         for row in rows
     ]
     print_table(["Arm", "Seeds", *groups], table, title)
-    if not (compared := [row for row in rows if row.changes]):
+    compared = [row for row in rows if row.changes]
+    if not compared:
         return
     table = [[row.arm.name, *map(_interval, row.changes.values())] for row in compared]
     who = compared[0].arm.name if len(compared) == 1 else "Each arm"
     title = f"{who} against {rows[0].arm.name}: the change, and its 95% interval"
     print_table(["Arm", *groups], table, title)
     covered = {row.changes[ALL].covers_seeds for row in compared}
-    notes = ["Intervals cover the choice of validation images and of seeds."] * (True in covered)
+    notes = []
+    if True in covered:
+        notes.append("Intervals cover the choice of validation images and of seeds.")
     if False in covered:
         notes.append(
             "* With one seed on either side, an interval covers only the choice of validation "
@@ -149,6 +151,7 @@ def print_rows(rows: Sequence[Row]) -> None:
 
 def print_classes(comparison: Comparison, arm: int) -> None:
     """The classes that an arm gained and lost most on."""
+    name = comparison.rows[arm].arm.name if len(comparison.rows) > 2 else ""
     gain = comparison.aps[arm] - comparison.aps[0]
     for title, sign in (("Gained most", 1), ("Lost most", -1)):
         rows = [
@@ -164,7 +167,7 @@ def print_classes(comparison: Comparison, arm: int) -> None:
         if rows:
             boxes = f"Boxes in {comparison.frequencies_from}"
             header = [title, boxes, "AP before", "AP after", "Change"]
-            print_table(header, rows, comparison.rows[arm].arm.name * (len(comparison.rows) > 2))
+            print_table(header, rows, name)
 
 
 def write_rows(path: Path, rows: Sequence[Row]) -> None:

@@ -9,8 +9,7 @@ import numpy as np
 
 from oidet.annotations import Annotations, Detections
 from oidet.scoring.bootstrap import Evidence
-from oidet.scoring.costs import costs
-from oidet.scoring.diagnosis import MISSED, Diagnosis, diagnose
+from oidet.scoring.diagnosis import MISSED, Diagnosis, costs, diagnose
 from oidet.scoring.frequency import Frequencies
 from oidet.scoring.lvis import lvis_evidence
 from oidet.scoring.matching import Matches, counted_boxes, match

@@ -5,7 +5,7 @@ import io
 import math
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -22,6 +22,26 @@ _BYTES_PER_PIXEL = 0.11
 _PHOTOS = "<style id=pictures></style>"
 
 Loader = Callable[[int], np.ndarray | None]
+
+
+class Mark(NamedTuple):
+    """A box that lies over its photo, so that one photo can serve many scenes."""
+
+    style: str
+    """`true`, `unfound` or `false`."""
+    corners: np.ndarray
+    text: str = ""
+    hue: int | None = None
+    """In degrees, in place of the style's colour."""
+
+
+class Scene(NamedTuple):
+    photo: int
+    """The key of its photo, which for a scored split is the image's index."""
+    title: str
+    detail: str
+    marks: list[Mark]
+    kind: int | None = None
 
 
 def write_page(
@@ -56,13 +76,15 @@ def _styles(load: Loader, keys: Collection[int], budget: int) -> str:
 
     def rule(key: int) -> str:
         side = min(THUMBNAIL, math.isqrt(int(allowance / _BYTES_PER_PIXEL)))
-        if side < SMALLEST or (pixels := load(key)) is None:
+        pixels = load(key) if side >= SMALLEST else None
+        if pixels is None:
             return ""
         picture = Image.fromarray(pixels)
         shape = f"--shape:{picture.width / picture.height:.4f};--note:none"
         while side >= SMALLEST:
             picture.thumbnail((side, side), Image.Resampling.BILINEAR)
-            picture.save(encoded := io.BytesIO(), "WEBP", quality=60, method=2)
+            encoded = io.BytesIO()
+            picture.save(encoded, "WEBP", quality=60, method=2)
             data = base64.b64encode(encoded.getvalue()).decode()
             text = f".p{key}{{{shape};background-image:url(data:image/webp;base64,{data})}}\n"
             if len(text) <= allowance:

@@ -16,7 +16,8 @@ class Mistakes:
     """What a run gets wrong on its validation split. `oidet.mistakes` makes one."""
 
     def __init__(self, findings: Findings) -> None:
-        self._findings, self._scenes = findings, Scenes(findings)
+        self._findings = findings
+        self._scenes = Scenes(findings)
 
     def kinds(self) -> "pd.DataFrame":
         """A row for each `kind` of mistake: its `count` at any score, and its `cost`, which is the
@@ -43,7 +44,10 @@ class Mistakes:
         import pandas as pd
 
         file = self._findings.truth.file
-        rows = [(file(image), *map(len, rest)) for image, *rest in self._worst(of, count)]  # type: ignore[arg-type]
+        rows = [
+            (file(image), len(found), len(unfound), len(false))
+            for image, found, unfound, false in self._worst(of, count)
+        ]
         return pd.DataFrame(rows, columns=["file", "found", "not_found", "false_positives"])
 
     def draw(self, of: str | None = None, count: int = 6) -> "Image":

@@ -1,25 +1,26 @@
 """One self-contained HTML page about a set of predictions."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
 
-from oidet.reports.curves import charts
 from oidet.reports.findings import Findings
 from oidet.reports.html import write_page
 from oidet.reports.scenes import Scenes
 from oidet.reports.summary import shown_bands, shown_protocols
 from oidet.run_directory import RunDirectory
-from oidet.scoring.costs import by_size
-from oidet.scoring.diagnosis import KINDS, MISSED, POORLY_LOCATED, RIGHT, WRONG_CLASS
+from oidet.scoring.diagnosis import KINDS, MISSED, POORLY_LOCATED, RIGHT, WRONG_CLASS, by_size
 
 MISTAKES_OF_EACH_KIND = 4
 PHOTOS_OF_A_CLASS, CLASS_PHOTOS = 8, 1300
 """A class gets fewer photos if all classes together would otherwise pass the second number."""
 CONFUSIONS = 10
+POINTS = 200
+"""A longer curve is averaged down to this many."""
 _FATES = (RIGHT, POORLY_LOCATED, WRONG_CLASS, MISSED)
 _NOT_SHOWN = ("logger", "sweep")
 """They do not decide the result, and a logger's settings may hold a key."""
@@ -33,8 +34,11 @@ def write_report(
     run: RunDirectory | None = None,
 ) -> None:
     """With `run`, the page also has that run's curves and settings."""
-    diagnosis, scenes, bands = findings.diagnosis, Scenes(findings), shown_bands(metrics)
-    classes, surest = _classes(findings, metrics), scenes.surest(MISTAKES_OF_EACH_KIND)
+    diagnosis = findings.diagnosis
+    bands = shown_bands(metrics)
+    classes = _classes(findings, metrics)
+    scenes = Scenes(findings)
+    surest = scenes.surest(MISTAKES_OF_EACH_KIND)
     each = min(PHOTOS_OF_A_CLASS, max(1, CLASS_PHOTOS // max(1, len(classes))))
     for entry in sorted(classes, key=lambda entry: entry["ap"])[:CLASS_PHOTOS]:
         entry["scenes"] = [scenes.of_tally(tally) for tally in scenes.worst(entry["label"], each)]
@@ -76,7 +80,8 @@ def write_report(
 
 def _classes(findings: Findings, metrics: dict[str, Any]) -> list[dict[str, Any]]:
     """The rows of the class table, from frequent to rare."""
-    diagnosis, ids = findings.diagnosis, [entry["id"] for entry in metrics["classes"]]
+    diagnosis = findings.diagnosis
+    ids = [entry["id"] for entry in metrics["classes"]]
     index = {class_id: i for i, class_id in enumerate(findings.truth.classes.ids)}
     counts = np.zeros((len(index), RIGHT + 1), int)
     np.add.at(counts, (findings.matches.label, diagnosis.kind), 1)
@@ -120,3 +125,50 @@ def _settings(run: RunDirectory) -> list[str]:
     config = {k: v for k, v in given(run.settings()).items() if k not in _NOT_SHOWN}
     groups = [{key: config.pop(key)} for key in list(config) if isinstance(config[key], dict)]
     return [yaml.safe_dump(x, sort_keys=False, allow_unicode=True) for x in (config, *groups) if x]
+
+
+class Chart(NamedTuple):
+    """Places run from 0 to 1, rightwards and upwards."""
+
+    title: str
+    lines: dict[str, list[list[float]]]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def charts(history: Sequence[dict[str, Any]], bands: Sequence[str]) -> list[Chart]:
+    """A run's loss and mAP against its steps, where they have two points or more."""
+    losses = {"training": "train/loss", "validation": "val/loss"}
+    scores = {"all": "val/mAP"} | {band: f"val/mAP_{band}" for band in bands}
+    both = _chart("Loss", history, losses, 1), _chart("Validation mAP", history, scores, 100)
+    return [chart for chart in both if chart]
+
+
+def _chart(
+    title: str, history: Sequence[dict[str, Any]], keys: dict[str, str], scale: float
+) -> Chart | None:
+    lines = {}
+    for name, key in keys.items():
+        by_step = {
+            r["step"]: scale * r[key] for r in history if math.isfinite(r.get(key, math.nan))
+        }
+        if len(by_step) > 1:
+            parts = np.array_split(sorted(by_step.items()), min(POINTS, len(by_step)))
+            lines[name] = np.array([part.mean(axis=0) for part in parts])
+    if not lines:
+        return None
+    from matplotlib.ticker import MaxNLocator
+
+    points = np.vstack(list(lines.values()))
+    steps = MaxNLocator(5, steps=[1, 2, 5, 10], integer=True).tick_values(0, points[:, 0].max())
+    values = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(
+        min(0, points[:, 1].min()), max(points[:, 1].max(), 1e-3)
+    )
+    low = np.array([0, values[0]])
+    span = np.array([points[:, 0].max(), np.ptp(values)])
+    return Chart(
+        title,
+        {name: ((line - low) / span).tolist() for name, line in lines.items()},
+        [(step / span[0], f"{step:,.0f}") for step in steps if step <= span[0]],
+        [((value - low[1]) / span[1], f"{value:g}") for value in values],
+    )

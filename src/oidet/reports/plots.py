@@ -15,8 +15,7 @@ from PIL import Image
 
 from oidet.files import replacing
 from oidet.reports.comparison import Comparison
-from oidet.reports.html import Loader
-from oidet.reports.scenes import Scene
+from oidet.reports.html import Loader, Scene
 
 NAMED_CLASSES = 6
 """A comparison names this many of the classes that changed most."""
@@ -52,16 +51,20 @@ def side_by_side(comparison: Comparison) -> Figure:
     """A panel for each group of classes, with each arm's seeds, their mean, and its change. With
     two arms, one more panel shows the change of every class."""
     rows, groups = comparison.rows, list(comparison.rows[0].scores)
-    height, pair = 1.1 + 0.42 * len(rows), len(rows) == 2
-    figure = Figure((12, height + 3.2 * pair), layout="constrained")
-    grid = figure.add_gridspec(1 + pair, len(groups), height_ratios=[height, 3.2][: 1 + pair])
+    heights = [1.1 + 0.42 * len(rows)]
+    if len(rows) == 2:
+        heights.append(3.2)
+    figure = Figure((12, sum(heights)), layout="constrained")
+    grid = figure.add_gridspec(len(heights), len(groups), height_ratios=heights)
     for column, group in enumerate(groups):
-        axes, baseline = figure.add_subplot(grid[0, column]), 100 * rows[0].scores[group].mean()
+        axes = figure.add_subplot(grid[0, column])
+        baseline = 100 * rows[0].scores[group].mean()
         axes.axvline(baseline, color="0.4", linewidth=1, linestyle="--")
         for place, row in enumerate(rows):
             scores, found = 100 * row.scores[group], row.changes.get(group)
-            clear = found and found.low * found.high > 0
-            colour = "0.35" if not found or not clear else "C0" if found.value > 0 else "C3"
+            colour = "0.35"
+            if found and found.low * found.high > 0:
+                colour = "C0" if found.value > 0 else "C3"
             if found:
                 ends = baseline + 100 * np.array([found.low, found.high])
                 axes.hlines(place, *ends, color=colour, linewidth=6, alpha=0.3)
@@ -69,7 +72,7 @@ def side_by_side(comparison: Comparison) -> Figure:
             axes.plot(scores.mean(), place, "o", color=colour)
             mean = axes.text(scores.mean(), place - 0.22, f"{scores.mean():.1f}", ha="center")
             mean.set(size=8, bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5})
-        names = [_literal(row.arm.name, 44) * (not column) for row in rows]
+        names = [_literal(row.arm.name, 44) if column == 0 else "" for row in rows]
         axes.set_yticks(range(len(rows)), names)
         axes.set(title=f"{group.capitalize()} classes", ylim=(len(rows) - 0.5, -0.7))
         axes.set_xlabel(f"mAP ({comparison.protocol})")
@@ -81,8 +84,9 @@ def side_by_side(comparison: Comparison) -> Figure:
         size=9,
         color="0.35",
     )
-    if pair:
-        axes, gain = figure.add_subplot(grid[1, :]), comparison.aps[1] - comparison.aps[0]
+    if len(rows) == 2:
+        axes = figure.add_subplot(grid[1, :])
+        gain = comparison.aps[1] - comparison.aps[0]
         axes.scatter(np.maximum(comparison.boxes, 1), 100 * gain, 16, alpha=0.7)
         for label in np.argsort(-abs(gain))[:NAMED_CLASSES]:
             spot = max(comparison.boxes[label], 1), 100 * gain[label]
@@ -102,7 +106,8 @@ def contact_sheet(scenes: Sequence[Scene], load: Loader) -> Image.Image:
     if not scenes:
         figure.suptitle("There are no mistakes.")
     for place, scene in enumerate(scenes):
-        axes, pixels = figure.add_subplot(rows, columns, place + 1), load(scene.photo)
+        axes = figure.add_subplot(rows, columns, place + 1)
+        pixels = load(scene.photo)
         shown = np.full((3, 4, 3), 235, np.uint8) if pixels is None else pixels
         axes.imshow(shown, extent=(0, 1, 1, 0), aspect=shown.shape[0] / shown.shape[1])
         for style, corners, text, _ in scene.marks:
@@ -121,9 +126,10 @@ def contact_sheet(scenes: Sequence[Scene], load: Loader) -> Image.Image:
             label.set_bbox({"facecolor": colour, "edgecolor": "none", "pad": 0.5} if text else None)
         axes.set(xticks=[], yticks=[], xlim=(0, 1), ylim=(1, 0))
         axes.set_title(scene.title, size=10)
-        detail = fill(scene.detail + " (no photo)" * (pixels is None), 56, max_lines=3)
-        axes.set_xlabel(_literal(detail, 200), size=8)
-    figure.savefig(encoded := io.BytesIO(), format="png", bbox_inches="tight")
+        detail = f"{scene.detail} (no photo)" if pixels is None else scene.detail
+        axes.set_xlabel(_literal(fill(detail, 56, max_lines=3), 200), size=8)
+    encoded = io.BytesIO()
+    figure.savefig(encoded, format="png", bbox_inches="tight")
     return Image.open(encoded).convert("RGB")
 
 

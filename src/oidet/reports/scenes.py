@@ -7,30 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from oidet.boxes import iou
-from oidet.ragged import Ragged, offsets_of
 from oidet.reports.findings import Findings
+from oidet.reports.html import Mark, Scene
 from oidet.scoring.diagnosis import KINDS, MISSED, POORLY_LOCATED, RIGHT, WRONG_CLASS
+from oidet.scoring.result import rows_by_class
 
 BOXES_DRAWN = 30
 """Of each style on one photo."""
-
-
-class Mark(NamedTuple):
-    style: str
-    """`true`, `unfound` or `false`."""
-    corners: np.ndarray
-    text: str = ""
-    hue: int | None = None
-    """In degrees, in place of the style's colour."""
-
-
-class Scene(NamedTuple):
-    photo: int
-    """The key of its photo, which for a scored split is the image's index."""
-    title: str
-    detail: str
-    marks: list[Mark]
-    kind: int | None = None
 
 
 class Tally(NamedTuple):
@@ -50,8 +33,9 @@ class Scenes:
         self.mistaken = self.diagnosis.mistaken(findings.confident)
         self.false = np.flatnonzero(findings.confident & ~self.matches.hit)
         self.counted = np.flatnonzero(self.diagnosis.objects.counted)
-        self.false_of = self._by_class(self.false, self.matches.label)
-        self.objects_of = self._by_class(self.counted, self.diagnosis.objects.label)
+        classes = len(self.truth.classes)
+        self.false_of = rows_by_class(self.matches.label[self.false], classes)
+        self.counted_of = rows_by_class(self.diagnosis.objects.label[self.counted], classes)
 
     def worst(self, label: int | None, count: int) -> list[Tally]:
         """The photos with the most objects not found and false positives, of one class or of all,
@@ -62,7 +46,10 @@ class Scenes:
             true = true[objects.label[true] == self.truth.box_class[objects.row[true]]]
             false = false[np.unique(matches.row[false], return_index=True)[1]]
         else:
-            true, false = self.objects_of.of(label), self.false_of.of(label)
+            true, false = (
+                self.counted[self.counted_of.of(label)],
+                self.false[self.false_of.of(label)],
+            )
         found, unfound = true[self.fates[true] == RIGHT], true[self.fates[true] != RIGHT]
         wrong = np.concatenate([matches.image[false], objects.image[unfound]])
         images, place, errors = np.unique(wrong, return_inverse=True, return_counts=True)
@@ -84,19 +71,21 @@ class Scenes:
         marks = [self._true("true", i) for i in found[:BOXES_DRAWN]]
         marks += [self._true("unfound", i) for i in unfound[:BOXES_DRAWN]]
         marks += [self._false(i, named) for i in false[:BOXES_DRAWN]]
-        objects, wrong = len(found) + len(unfound), len(false)
-        counts = [f"Found {len(found):,} of {objects:,}"] * bool(objects)
-        counts += [f"{wrong:,} false positive{'s' * (wrong > 1)}"] * bool(wrong)
-        details = [
-            _causes("Not found", map(self._why_unfound, unfound)),
-            _causes("False", map(self._why_false, false)),
-            self.truth.image_id(image),
-        ]
-        return Scene(image, " · ".join(counts), " ".join(filter(None, details)), marks)
+        counts, details = [], []
+        if objects := len(found) + len(unfound):
+            counts.append(f"Found {len(found):,} of {objects:,}")
+        if len(unfound):
+            details.append(f"Not found: {_causes(map(self._why_unfound, unfound))}")
+        if len(false):
+            counts.append(f"{len(false):,} false positive{'s' if len(false) > 1 else ''}")
+            details.append(f"False: {_causes(map(self._why_false, false))}")
+        details.append(self.truth.image_id(image))
+        return Scene(image, " · ".join(counts), " ".join(details), marks)
 
     def surest(self, each: int) -> list[Scene]:
         """The surest false positives of each kind, and the largest objects that were missed."""
-        diagnosis, scenes = self.diagnosis, list[Scene]()
+        diagnosis = self.diagnosis
+        scenes: list[Scene] = []
         for kind in range(MISSED):
             rows = np.flatnonzero(diagnosis.kind == kind)
             rows = rows[_first_on_images(self.matches.image[rows], self.matches.score[rows], each)]
@@ -113,19 +102,22 @@ class Scenes:
         return scenes
 
     def _false_positive(self, match: int) -> Scene:
-        truth, kind = self.truth, int(self.diagnosis.kind[match])
+        truth = self.truth
+        kind = int(self.diagnosis.kind[match])
         image, label = int(self.matches.image[match]), self.matches.label[match]
-        false, rows = self._false(match, False), truth.box_rows(image)
+        false = self._false(match, named=False)
+        rows = truth.box_rows(image)
         boxes, labels = truth.box_corners[rows], truth.box_class[rows]
-        overlap, own = iou(false.corners, boxes)[0], truth.classes.descendants.of(label)
+        overlap = iou(false.corners, boxes)[0]
+        own = truth.classes.descendants.of(label)
         threshold = self.findings.protocol.iou
         shown = [i for i in np.argsort(-overlap) if labels[i] in own or overlap[i] >= threshold]
-        near = [
-            f"IoU {overlap[i]:.2f} with {self._name(labels[i])}" for i in shown[:1] if overlap[i]
-        ]
+        detail = truth.image_id(image)
+        if shown and overlap[shown[0]]:
+            detail = f"IoU {overlap[shown[0]]:.2f} with {self._name(labels[shown[0]])} · {detail}"
         marks = [*(Mark("true", boxes[i]) for i in shown[:BOXES_DRAWN]), false._replace(text="")]
         title = f"{KINDS[kind].capitalize()}: {self._name(label)} at {false.text}"
-        return Scene(image, title, " · ".join([*near, truth.image_id(image)]), marks, kind)
+        return Scene(image, title, detail, marks, kind)
 
     def _why_unfound(self, index: int) -> str:
         if self.fates[index] == WRONG_CLASS:
@@ -133,7 +125,8 @@ class Scenes:
         return "poorly located" if self.fates[index] == POORLY_LOCATED else "missed"
 
     def _why_false(self, match: int) -> str:
-        if (kind := self.diagnosis.kind[match]) == WRONG_CLASS:
+        kind = self.diagnosis.kind[match]
+        if kind == WRONG_CLASS:
             return f"on {self._name(self.diagnosis.objects.label[self.diagnosis.target[match]])}"
         return "poorly located" if kind == POORLY_LOCATED else KINDS[kind]
 
@@ -141,7 +134,9 @@ class Scenes:
         return Mark(style, self.truth.box_corners[self.diagnosis.objects.row[index]])
 
     def _false(self, match: int, named: bool) -> Mark:
-        text = f"{self._predicted(match)} " * named + f"{self.matches.score[match]:.2f}"
+        text = f"{self.matches.score[match]:.2f}"
+        if named:
+            text = f"{self._predicted(match)} {text}"
         return Mark("false", self.findings.detections.corners[self.matches.row[match]], text)
 
     def _predicted(self, match: int) -> str:
@@ -150,16 +145,10 @@ class Scenes:
     def _name(self, label: int) -> str:
         return self.truth.classes.names[label]
 
-    def _by_class(self, rows: np.ndarray, labels: np.ndarray) -> Ragged:
-        offsets = offsets_of(labels[rows], len(self.truth.classes))
-        return Ragged(offsets, rows[np.argsort(labels[rows], kind="stable")])
 
-
-def _causes(heading: str, causes: Iterable[str]) -> str:
+def _causes(causes: Iterable[str]) -> str:
     counted = [f"{count:,} {cause}" for cause, count in Counter(causes).most_common()]
-    return f"{heading}: {', '.join(counted[:3])}{', …' if len(counted) > 3 else '.'}" * bool(
-        counted
-    )
+    return ", ".join(counted[:3]) + (", …" if len(counted) > 3 else ".")
 
 
 def _first_on_images(images: np.ndarray, merit: np.ndarray, count: int) -> np.ndarray:

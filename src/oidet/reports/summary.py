@@ -16,17 +16,15 @@ SHOWN = 5
 
 def headline(metrics: dict[str, Any]) -> str:
     counts = f"{len(metrics['classes']):,} classes, {metrics['images']:,} images"
-    if _many_thresholds(metrics):
-        return (
-            f"mAP {100 * metrics['mAP']:.2f} under the {metrics['protocol']} protocol "
-            f"(IoU 0.5 to 0.95; {counts})"
-        )
-    name = "AP50" if "coco_AP" in metrics else "mAP"
-    copies = metrics["expand_predictions"] and metrics.get("has_hierarchy", True)
-    copied = ", predictions copied to ancestors" * copies
+    name, rules = "mAP", "IoU 0.5 to 0.95"
+    if not _many_thresholds(metrics):
+        name = "AP50" if "coco_AP" in metrics else "mAP"
+        rules = f"IoU {metrics['iou']:g}"
+        if metrics["expand_predictions"] and metrics.get("has_hierarchy", True):
+            rules += ", predictions copied to ancestors"
     return (
         f"{name} {100 * metrics['mAP']:.2f} under the {metrics['protocol']} protocol "
-        f"(IoU {metrics['iou']:g}{copied}; {counts})"
+        f"({rules}; {counts})"
     )
 
 
@@ -58,9 +56,10 @@ def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None
         title += " (recall and F1 at IoU 0.5)"
     print_table(["Class", "AP", "Boxes", "Recall", "Best F1", "at score", "P", "R"], rows, title)
     lines = ["Recall is at any score. P and R are precision and recall at the best F1's score.", ""]
-    if (bands := shown_bands(metrics)) and "lvis" not in metrics:  # which has them as APr to APf
+    bands, protocols = shown_bands(metrics), shown_protocols(metrics)
+    if bands and "lvis" not in metrics:  # which has them as APr to APf
         lines.append(f"By {metrics['frequencies_from']} frequency: {_pairs(bands)}")
-    if len(protocols := shown_protocols(metrics)) > 1:
+    if len(protocols) > 1:
         lines.append(f"By protocol: {_pairs(protocols)}")
     by_cost = sorted(metrics.get("mistake_costs", {}).items(), key=lambda item: -item[1])
     if costs := {kind: cost for kind, cost in by_cost if cost >= 0.0005}:
@@ -80,8 +79,9 @@ def print_summary(metrics: dict[str, Any], *, every_class: bool = False) -> None
         lines.append(f"NorCal's exponent: {metrics['norcal']:g}")
     if "coco_AP" in metrics:
         lines.append(f"COCO's AP (IoU 0.5 to 0.95): {percent(metrics['coco_AP'])}")
-    for kind in ("AP", "AR") if "coco" in metrics else ():
-        lines.append(_pairs({k: v for k, v in metrics["coco"].items() if k.startswith(kind)}))
+    if "coco" in metrics:
+        for kind in ("AP", "AR"):
+            lines.append(_pairs({k: v for k, v in metrics["coco"].items() if k.startswith(kind)}))
     if "lvis" in metrics:
         fixed = "AP-fixed, which is meant for predictions without a limit on each photo"
         lines += [_pairs(metrics["lvis"]), f"{fixed}:", f"  {_pairs(metrics['lvis_fixed'])}"]
@@ -104,7 +104,8 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 def write_class_csv(path: Path, metrics: dict[str, Any]) -> None:
     keys = ["id", "name", "ap", "boxes", "recall"]
     keys += ["best_f1", "best_threshold", "best_precision", "best_recall"]
-    keys += ["ap_fixed", "frequency"] * ("lvis" in metrics)
+    if "lvis" in metrics:
+        keys += ["ap_fixed", "frequency"]
     rows = ([metrics["protocol"], metrics["iou"], *map(c.get, keys)] for c in metrics["classes"])
     write_csv(path, ["protocol", "iou", *keys], rows)
 

@@ -42,7 +42,9 @@ class Verdict(NamedTuple):
     def sentence(self) -> str:
         if self.obstacles:
             return "Verdict: not ready to train on."
-        return f"Verdict: ready to train on{', but read the notes above' * bool(self.notes)}."
+        if self.notes:
+            return "Verdict: ready to train on, but read the notes above."
+        return "Verdict: ready to train on."
 
 
 def judge(
@@ -79,7 +81,8 @@ def judge(
     ):
         if names and train and validation:
             notes.append(f"Classes {what}: {len(names):,} ({some(names, 3)}). {effect}")
-    if len(sides) and (tiny := (sides < TINY_SIDE).mean()) >= TINY_SHARE:
+    tiny = (sides < TINY_SIDE).mean() if len(sides) else 0
+    if tiny >= TINY_SHARE:
         notes.append(
             f"{tiny:.0%} of the boxes are under {TINY_SIDE} pixels across as the network gets "
             "them. Raise model.short_side and model.long_side, or cut the photos into tiles."

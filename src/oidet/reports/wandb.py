@@ -30,20 +30,24 @@ def results_to_log(findings: Findings, metrics: dict[str, Any]) -> dict[str, Any
     )
     rows: list[Any] = [[entry[key] for key in columns] for entry in entries]
     images = findings.images[:: -(-len(findings.images) // PHOTOS)]
+    photos = [_photo(findings, image) for image in images]
     return {
         "val/classes": wandb.Table(columns=columns, data=rows),
         "val/precision_recall": curves,
-        "val/photos": [photo for i in images if (photo := _photo(findings, i))],
+        "val/photos": [photo for photo in photos if photo],
     }
 
 
 def _photo(findings: Findings, image: int) -> Any:
     import wandb
 
-    if (pixels := findings.photo(image)) is None:
+    pixels = findings.photo(image)
+    if pixels is None:
         return None
-    truth, found = findings.truth, findings.detections.take(findings.detections.image == image)
-    rows, names = truth.box_rows(image), dict(enumerate(truth.classes.names))
+    truth = findings.truth
+    found = findings.detections.take(findings.detections.image == image)
+    rows = truth.box_rows(image)
+    names = dict(enumerate(truth.classes.names))
 
     def layer(corners: Any, labels: Any, scores: Any) -> dict[str, Any]:
         boxes = [

@@ -1,4 +1,9 @@
-"""AP over resamples of the images, to tell a difference between runs from chance."""
+"""AP over resamples of the images, to tell a difference between runs from chance.
+
+Two things are left to chance: which photos are in the validation split, and which seeds were
+trained. Resampling the photos measures the first well. The second rests on a handful of runs, and
+resampling those would make the interval far too narrow, so it gets Student's t instead.
+"""
 
 from collections.abc import Iterable
 from itertools import pairwise
@@ -7,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oidet.heap import keep_freed_memory
-from oidet.ragged import Ragged, offsets_of, run_starts
+from oidet.ragged import run_starts
 from oidet.scoring.coco import RECALLS
 from oidet.scoring.matching import Matches
 from oidet.scoring.result import ranking, rows_by_class
 from oidet.threads import prefetched
 
+LEVEL = 0.95
 BLOCK = 128
 """Resamples that are worked out together."""
 LONGEST_STEP = 256
@@ -34,6 +39,50 @@ class Evidence(NamedTuple):
     positive, and -1 where it is ignored."""
 
 
+class Scores(NamedTuple):
+    """One method's mAP."""
+
+    measured: np.ndarray
+    """(seed,)"""
+    resampled: np.ndarray
+    """(seed, resample). Every run has the same resamples of the photos."""
+
+
+class Change(NamedTuple):
+    value: float
+    low: float
+    high: float
+    covers_seeds: bool
+    """False if either side has one seed, which tells nothing of the spread between seeds."""
+
+
+def change(before: Scores, after: Scores) -> Change:
+    """The difference of the means over seeds, with its 95% interval."""
+    from scipy.special import ndtri, stdtrit
+
+    value = float(after.measured.mean() - before.measured.mean())
+    quantile = (1 + LEVEL) / 2
+    differences = after.resampled.mean(axis=0) - before.resampled.mean(axis=0)
+    squared = ndtri(quantile) ** 2 * differences.var(ddof=1)
+    seeds = np.array([len(before.measured), len(after.measured)])
+    covers_seeds = bool(seeds.min() > 1)
+    if covers_seeds:
+        variances = np.array([side.measured.var(ddof=1) for side in (before, after)]) / seeds
+        excess = variances.sum() - _luck_with_photos(before) - _luck_with_photos(after)
+        if excess > 0:
+            freedom = variances.sum() ** 2 / (variances**2 / (seeds - 1)).sum()  # Welch's
+            squared += stdtrit(freedom, quantile) ** 2 * excess
+    half = float(np.sqrt(squared))
+    return Change(value, value - half, value + half, covers_seeds)
+
+
+def _luck_with_photos(scores: Scores) -> float:
+    """Equally good seeds still score differently, because each is wrong on other photos. This is
+    what that adds to the variance of their mean. The resamples have counted it already."""
+    apart = scores.resampled - scores.resampled.mean(axis=0)
+    return float(apart.var(axis=1, ddof=1).sum() / (len(apart) * (len(apart) - 1)))
+
+
 def resample_counts(images: np.ndarray, resamples: int, rng: np.random.Generator) -> np.ndarray:
     """(image index, resample): how often each of `images` is drawn."""
     counts = np.zeros((resamples, images.max() + 1), np.uint8)
@@ -49,7 +98,6 @@ def resampled_aps(
 
     Runs on the same images get the same resamples from the same seed, which pairs them.
     """
-    keep_freed_memory()
     rng = np.random.default_rng(seed)
     blocks = (min(BLOCK, resamples - start) for start in range(0, resamples, BLOCK))
     counts = (resample_counts(evidence.images, size, rng) for size in blocks)
@@ -61,17 +109,18 @@ def weighted_aps(
 ) -> np.ndarray:
     """AP with each image repeated as the columns of `counts` say. No resample is sorted: the
     ranking stays, and only the weights along it change."""
-    matches, classes = evidence.matches, len(evidence.class_ids)
-    by_class, width = rows_by_class(matches, classes), evidence.images.max() + 1
-    by_label = np.argsort(evidence.box_label, kind="stable")
-    boxes = Ragged(offsets_of(evidence.box_label, classes), evidence.box_image[by_label])
+    matches = evidence.matches
+    classes = len(evidence.class_ids)
+    width = evidence.images.max() + 1
+    by_class = rows_by_class(matches.label, classes)
+    boxes = rows_by_class(evidence.box_label, classes)
 
     def prepare(label: int) -> tuple[Any, list[_Curve]]:
         """What counts the class's boxes, and a curve for each threshold."""
         rows = by_class.of(label)[ranking(matches.score[by_class.of(label)])]
         grades = [matches.hit[rows]] if evidence.grades is None else evidence.grades[rows].T
         curves = [_Curve(matches.image[rows[g >= 0]], g[g >= 0] > 0, width) for g in grades]
-        own = boxes.of(label)
+        own = evidence.box_image[boxes.of(label)]
         return _summing(own, np.r_[: len(own) : LONGEST_STEP, len(own)], width), curves
 
     def block_aps(block: np.ndarray) -> np.ndarray:

@@ -88,7 +88,8 @@ def by_class(
     boxes = np.array(
         [np.bincount(truth.box_class[rows[c]], minlength=len(truth.classes)) for c in counted]
     )
-    boxes[1:] *= bool(len(truth.sizes) and (truth.sizes[images] > 0).all())
+    if not len(truth.sizes) or not (truth.sizes[images] > 0).all():
+        boxes[1:] = 0
     order = stable_order(outcomes.label.astype(int) * len(truth) + places(truth)[outcomes.image])
     lists = Ragged(offsets_of(outcomes.label, len(truth.classes)), order)
     for label in np.flatnonzero(boxes[0]).tolist():
@@ -98,7 +99,8 @@ def by_class(
 
 def class_entry(truth: Annotations, label: int, own: Outcomes, boxes: int) -> ClassResult:
     """The class's curve and best F1 at IoU 0.5. Its `ap` is for the caller to replace."""
-    names, kept = (truth.classes.ids[label], truth.classes.names[label]), own.ignored & 1 == 0
+    names = truth.classes.ids[label], truth.classes.names[label]
+    kept = own.ignored & 1 == 0
     return class_result(*names, own.score[kept], own.hit[kept] & 1 > 0, boxes, eleven_points=False)
 
 
@@ -171,19 +173,23 @@ def match(truth: Annotations, sizes: np.ndarray, found: Detections, most: int = 
 
     owner, rows = gather(truth.box_offsets, images)
     theirs, counted = _true_boxes(truth, sizes[images[owner]], rows)
-    crowd, box_cell = truth.box_flags[rows] & GROUP > 0, owner * classes + truth.box_class[rows]
+    crowd = truth.box_flags[rows] & GROUP > 0
+    box_cell = owner * classes + truth.box_class[rows]
     by_cell = stable_order(box_cell)
     firsts = run_starts(box_cell[by_cell])
-    cells, boxed = Ragged(np.append(firsts, len(rows)), by_cell), box_cell[by_cell[firsts]]
+    cells = Ragged(np.append(firsts, len(rows)), by_cell)
+    boxed = box_cell[by_cell[firsts]]
     slot = boxed.searchsorted(cell)
 
-    taken, (hit, neutral) = np.zeros(len(rows), np.int64), np.zeros((2, len(cell)), np.int64)
+    taken = np.zeros(len(rows), np.int64)
+    hit, neutral = np.zeros((2, len(cell)), np.int64)
     contenders = np.flatnonzero(np.append(boxed, -1)[slot] == cell)
     contenders = contenders[stable_order(turn[contenders])]
     for playing in np.split(contenders, run_starts(turn[contenders])[1:]):
         player, box = cells.expand(slot[playing])
         overlap = _overlaps(ours.take(playing[player], 1), theirs.take(box, 1), crowd[box])
-        if not len(pairs := np.flatnonzero(overlap >= THRESHOLDS[0])):
+        pairs = np.flatnonzero(overlap >= THRESHOLDS[0])
+        if not len(pairs):
             continue
         # A prediction prefers a box that counts, then the larger overlap, then the later box.
         pairs = pairs[np.lexsort((overlap[pairs], player[pairs]))][::-1]
@@ -200,7 +206,8 @@ def match(truth: Annotations, sizes: np.ndarray, found: Detections, most: int = 
 
 def _first_claims(player: np.ndarray, bits: np.ndarray) -> np.ndarray:
     """Each bit only where it first occurs in a run of one player. The reach doubles each time."""
-    earlier, step = np.append(0, bits[:-1] * (player[1:] == player[:-1])), 1
+    earlier = np.append(0, bits[:-1] * (player[1:] == player[:-1]))
+    step = 1
     while (same := player[step:] == player[:-step]).any():
         earlier[step:] |= earlier[:-step] * same
         step *= 2
@@ -227,7 +234,8 @@ def class_aps(own: Outcomes, boxes: np.ndarray) -> dict[str, float]:
     by_size = (envelope.sum(axis=0) / len(RECALLS)).reshape(len(SIZES), -1).tolist()
     figures = {"AP50": by_size[0][0], "AP75": by_size[0][5]}
     for name, aps, count in zip(SIZES, by_size, boxes, strict=True):
-        figures |= {f"AP{name}": sum(aps) / len(aps)} if count else {}
+        if count:
+            figures[f"AP{name}"] = sum(aps) / len(aps)
     return figures
 
 

@@ -1,15 +1,13 @@
 """From detections to a result, under any protocol."""
 
-from functools import partial
-
 import numpy as np
 
 from oidet.annotations import Annotations, Detections
 from oidet.scoring.coco import coco_result
 from oidet.scoring.lvis import lvis_result
-from oidet.scoring.matching import match_in_parts
+from oidet.scoring.matching import match
 from oidet.scoring.protocols import Protocol
-from oidet.scoring.result import Result, SortedMatches, summarise_parts
+from oidet.scoring.result import Result, summarise
 
 
 def evaluate(
@@ -20,6 +18,4 @@ def evaluate(
         return lvis_result(truth, detections, images)
     if protocol.coco:
         return coco_result(truth, detections, images)
-    by_class = partial(SortedMatches.of, classes=len(truth.classes))
-    parts = match_in_parts(truth, detections, protocol, by_class)
-    return summarise_parts(truth, parts, protocol, images)
+    return summarise(truth, match(truth, detections, protocol), protocol, images)

@@ -33,10 +33,10 @@ def lvis_result(
     """Score `detections` against the true boxes on `images`, by default all."""
     images = np.arange(len(truth)) if images is None else images
     truth = _as_scored(truth)
-    limits = (detections.image, PER_IMAGE), (detections.label, PER_CLASS)
-    usual, fixed = prefetched(lambda by: best_of_each(by[0], detections.score, by[1]), limits)
-    outcomes, classes = _outcomes(truth, detections, usual | fixed), []
-    figures: list[list[dict[str, float]]] = [[], []]
+    usual = best_of_each(detections.image, detections.score, PER_IMAGE)
+    fixed = best_of_each(detections.label, detections.score, PER_CLASS)
+    outcomes = _outcomes(truth, detections, usual | fixed)
+    classes, figures, figures_fixed = [], [], []
     for label, own, boxes in coco.by_class(truth, outcomes, images):
         is_usual, is_fixed = usual[own.row], fixed[own.row]
         part = own if is_usual.all() else own.take(is_usual)
@@ -46,9 +46,9 @@ def lvis_result(
         entry = coco.class_entry(truth, label, part, int(boxes[0]))
         band = (truth.classes.frequencies and truth.classes.frequencies[label]) or None
         classes.append(replace(entry, ap=aps["AP"], ap_fixed=aps_fixed["AP"], frequency=band))
-        figures[0].append(aps)
-        figures[1].append(aps_fixed)
-    means, means_fixed = (_means(classes, each) for each in figures)
+        figures.append(aps)
+        figures_fixed.append(aps_fixed)
+    means, means_fixed = _means(classes, figures), _means(classes, figures_fixed)
     mean = means["AP"] or 0.0
     return Result("lvis", 0.5, False, len(images), mean, tuple(classes), None, means, means_fixed)
 

@@ -6,7 +6,8 @@ highest-scoring claimant.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +16,6 @@ from oidet.boxes import has_area, paired_ioa, paired_iou
 from oidet.ragged import best_of_each, run_starts, sorting
 from oidet.scoring.protocols import Protocol
 from oidet.threads import prefetched
-
-T = TypeVar("T")
 
 CHUNK_ROWS = 200_000
 CHUNK_CELLS = 4_000_000
@@ -43,13 +42,6 @@ class Matches(NamedTuple):
 
 def match(truth: Annotations, detections: Detections, protocol: Protocol) -> Matches:
     """Match `detections`, whose images and classes index those of `truth`."""
-    return Matches.join(match_in_parts(truth, detections, protocol, lambda matches: matches))
-
-
-def match_in_parts(
-    truth: Annotations, detections: Detections, protocol: Protocol, keep: Callable[[Matches], T]
-) -> list[T]:
-    """What `keep` makes of the matches on each run of images, in their order."""
     order = sorting(detections.image)
     if protocol.per_image:
         kept = best_of_each(detections.image, detections.score, protocol.per_image)
@@ -57,11 +49,8 @@ def match_in_parts(
     pieces: list[Any] = list(chunks(detections.image[order], len(truth.classes)))
     if not isinstance(order, slice):
         pieces = [order[rows] for rows in pieces]
-
-    def work(chunk: np.ndarray | slice) -> T:
-        return keep(_match_chunk(truth, detections, protocol, chunk))
-
-    return list(prefetched(work, pieces) if len(pieces) > 1 else map(work, pieces))
+    work = partial(_match_chunk, truth, detections, protocol)
+    return Matches.join(list(prefetched(work, pieces) if len(pieces) > 1 else map(work, pieces)))
 
 
 def counted_boxes(
@@ -102,19 +91,22 @@ def best_overlaps(
     active, slot = active.take(crowded), slot.take(crowded)
     ours = corners.T.take(active, axis=1)
     theirs = np.ascontiguousarray(box_corners.take(by_cell, axis=0).T, dtype=np.float64)
-    first, most, at = starts[slot], np.zeros(len(active)), np.zeros(len(active), int)
+    first = starts[slot]
+    most, at = np.zeros(len(active)), np.zeros(len(active), int)
     for k, n in enumerate(len(active) - np.bincount(sizes[slot]).cumsum()[:-1]):
         value = measure(ours[:, :n], theirs.take(first[:n] + k, axis=1))
         at[np.flatnonzero(value > most[:n])] = k
         np.maximum(most[:n], value, out=most[:n])
-    best[active], overlap[active] = np.where(most > 0, by_cell[first + at], -1), most
+    best[active] = np.where(most > 0, by_cell[first + at], -1)
+    overlap[active] = most
     return best, overlap
 
 
 def chunks(image: np.ndarray, classes: int) -> Iterator[slice]:
     """Runs of whole images, small enough for the cache and for an images × classes table."""
     bounds = np.append(run_starts(image), len(image))
-    most_images, at = max(1, CHUNK_CELLS // max(1, classes)), 0
+    most_images = max(1, CHUNK_CELLS // max(1, classes))
+    at = 0
     while at < len(bounds) - 1:
         by_rows = int(np.searchsorted(bounds, bounds[at] + CHUNK_ROWS))
         end = min(by_rows, at + most_images, len(bounds) - 1)
@@ -125,11 +117,13 @@ def chunks(image: np.ndarray, classes: int) -> Iterator[slice]:
 def _match_chunk(
     truth: Annotations, detections: Detections, protocol: Protocol, chunk: np.ndarray | slice
 ) -> Matches:
-    classes, found = len(truth.classes), detections.take(chunk)
+    classes = len(truth.classes)
+    found = detections.take(chunk)
     starts = run_starts(found.image)
     images = found.image[starts]
     owner, box_label, box_rows = protocol.true_boxes(truth, images)
-    box_cell, flags = owner * classes + box_label, truth.box_flags[box_rows]
+    box_cell = owner * classes + box_label
+    flags = truth.box_flags[box_rows]
     verified = protocol.verified_by_labels(truth, images).ravel()
     verified[box_cell] = True
 

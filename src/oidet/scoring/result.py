@@ -1,9 +1,8 @@
 """From matches to precision, recall and AP."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -94,47 +93,22 @@ class Result:
         return pd.DataFrame([{"protocol": self.protocol, **c.figures()} for c in self.classes])
 
 
-class SortedMatches(NamedTuple):
-    """All that AP needs of some matches, with each class's together and in their order."""
-
-    offsets: list[int]
-    score: np.ndarray
-    hit: np.ndarray
-
-    @classmethod
-    def of(cls, matches: Matches, classes: int) -> "SortedMatches":
-        offsets, rows = rows_by_class(matches, classes)
-        return cls(offsets.tolist(), matches.score.take(rows), matches.hit.take(rows))
-
-
 def summarise(
     truth: Annotations, matches: Matches, protocol: Protocol, images: np.ndarray | None = None
 ) -> Result:
     """Score `matches` against the true boxes on `images`, by default all."""
-    return summarise_parts(truth, [SortedMatches.of(matches, len(truth.classes))], protocol, images)
-
-
-def summarise_parts(
-    truth: Annotations,
-    parts: Sequence[SortedMatches],
-    protocol: Protocol,
-    images: np.ndarray | None,
-) -> Result:
-    """Like `summarise`, from the matches on consecutive runs of images."""
     images = np.arange(len(truth)) if images is None else images
-    classes, parts = (
-        truth.classes,
-        parts or [SortedMatches.of(Matches.join([]), len(truth.classes))],
-    )
+    classes = truth.classes
+    by_class = rows_by_class(matches.label, len(classes))
     boxes = np.bincount(counted_boxes(truth, images, protocol)[1], minlength=len(classes))
 
     def score_class(label: int) -> ClassResult:
-        own = [(part, slice(*part.offsets[label : label + 2])) for part in parts]
+        rows = by_class.of(label)
         return class_result(
             classes.ids[label],
             classes.names[label],
-            np.concatenate([part.score[rows] for part, rows in own]),
-            np.concatenate([part.hit[rows] for part, rows in own]),
+            matches.score[rows],
+            matches.hit[rows],
             int(boxes[label]),
             protocol.eleven_points,
         )
@@ -151,8 +125,8 @@ def summarise_parts(
     )
 
 
-def rows_by_class(matches: Matches, classes: int) -> Ragged:
-    return Ragged(offsets_of(matches.label, classes), np.argsort(matches.label, kind="stable"))
+def rows_by_class(label: np.ndarray, classes: int) -> Ragged:
+    return Ragged(offsets_of(label, classes), np.argsort(label, kind="stable"))
 
 
 def ranking(score: np.ndarray) -> np.ndarray:

@@ -68,19 +68,22 @@ def _refuse_grouped_thousands(cells: pa.Array, column: Column) -> None:
 def unpacked(batch: dict[str, pa.Array], column: Column) -> dict[str, pa.Array]:
     """The batch with a row for each repetition of the parts of `column`. The other columns must
     be text."""
-    cells, width = trimmed(batch.pop(column.name).dictionary_decode()), len(column.parts)
+    cells = trimmed(batch.pop(column.name).dictionary_decode())
+    width = len(column.parts)
     filled = np.from_dlpack(pc.binary_length(cells)) > 0
     words = pc.utf8_split_whitespace(cells.take(_indices(np.flatnonzero(filled))))
     lengths = np.zeros(len(cells), np.int64)
     lengths[filled] = np.from_dlpack(pc.list_value_length(words))
-    if (odd := lengths % width > 0).any():
+    odd = lengths % width > 0
+    if odd.any():
         raise BadCell(
             int(odd.argmax()),
             f"{lengths[odd.argmax()]} values do not make whole predictions of "
             f"{' '.join(part.name for part in column.parts)}. The file may be truncated, or a "
             "class name may have a space (write it as _)",
         )
-    owner, flat = np.repeat(np.arange(len(cells)), lengths // width), words.flatten()
+    owner = np.repeat(np.arange(len(cells)), lengths // width)
+    flat = words.flatten()
     rows = {
         name: text.dictionary_decode().take(_indices(owner)).dictionary_encode()
         for name, text in batch.items()

@@ -35,7 +35,9 @@ class Collector:
     """One text column, or `width` columns of numbers that become the rows of one array."""
 
     def __init__(self, width: int, expected_blocks: int) -> None:
-        self.values, self.length, self.blocks = np.zeros((width, 0)), 0, expected_blocks
+        self.values = np.zeros((width, 0))
+        self.length = 0
+        self.blocks = expected_blocks
         self.dictionaries: list[tuple[slice, pa.Array]] = []
 
     def append(self, columns: Sequence[pa.Array]) -> None:
@@ -71,7 +73,9 @@ class Collector:
             return Text(np.zeros(0, np.int32), [])
         values = pa.concat_arrays([dictionary for _, dictionary in self.dictionaries])
         distinct = restored(trimmed(values)).dictionary_encode()
-        recoding, codes = np.from_dlpack(distinct.indices), self.numbers()[0]
+        recoding = np.from_dlpack(distinct.indices)
+        codes = self.numbers()[0]
         for rows, dictionary in self.dictionaries:
-            codes[rows], recoding = recoding.take(codes[rows]), recoding[len(dictionary) :]
+            codes[rows] = recoding.take(codes[rows])
+            recoding = recoding[len(dictionary) :]
         return Text(codes, distinct.dictionary.to_pylist())

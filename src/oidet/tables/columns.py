@@ -72,7 +72,9 @@ def refuse_respelt_ids(table: Table, unknown: np.ndarray, candidates: np.ndarray
     # A spreadsheet keeps 15 digits and writes zeros for the rest.
     known |= {k[:15].ljust(len(k), "0"): v for k, v in known.items() if k.isdecimal()}
     for code in unknown.tolist():
-        if (original := known.get(essence(value := text.values[code]))) is not None:
+        value = text.values[code]
+        original = known.get(essence(value))
+        if original is not None:
             cause = "ids must be spelt alike"
             if _NUMERIC.fullmatch(value):
                 cause = f"a spreadsheet turned one of them into a number. {_AS_TEXT}"

@@ -34,13 +34,15 @@ def stated_sizes(table: Table) -> np.ndarray:
     sizes = np.zeros((len(images.values), 2))
     if any(column.name not in table.text for column in SIZE):
         return sizes
-    stated, corners = np.array([_numbers(table, c) for c in SIZE]), table.numbers["corners"]
+    stated = np.array([_numbers(table, column) for column in SIZE])
+    corners = table.numbers["corners"]
     boxes_own = (abs(stated - (corners[2:] - corners[:2])) <= 1).all()
     if (boxes_own and corners[:2].max(initial=0) > 1) or stated.max(initial=0) <= 1:
         return sizes
     for side, (column, values) in enumerate(zip(SIZE, stated, strict=True)):
         np.maximum.at(sizes[:, side], images.codes, values)
-        if (other := (values > 0) & (values != sizes[images.codes, side])).any():
+        other = (values > 0) & (values != sizes[images.codes, side])
+        if other.any():
             row = other.argmax()
             image = images.codes[row]
             raise table.refusal(
@@ -54,7 +56,8 @@ def stated_sizes(table: Table) -> np.ndarray:
 def to_fractions(table: Table, sizes: np.ndarray, remedy: str) -> None:
     """Divide the table's corners by the (width, height) of each of its distinct images."""
     images, corners = table.text[IMAGE.name], table.numbers["corners"]
-    if (lacking := ~(sizes > 0).all(axis=1)).any():
+    lacking = ~(sizes > 0).all(axis=1)
+    if lacking.any():
         raise lacks_size(table, int(lacking.argmax()), remedy)
     for side in range(2):
         corners[side::2] /= sizes[:, side][images.codes]

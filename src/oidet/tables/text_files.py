@@ -9,6 +9,8 @@ from oidet.errors import InputError
 from oidet.files import write_text
 from oidet.tables.delimited import PADDING, opened
 
+MAX_BYTES = 256 << 20
+
 
 def read_json(path: Path) -> Any:
     with opened(path) as stream:
@@ -29,8 +31,10 @@ def read_json(path: Path) -> Any:
 
 def read_json_lines(path: Path) -> list[Any]:
     """The lines of one of our logs, less any that a kill or a full disk has cut short."""
+    if not path.exists():
+        return []
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in path.read_bytes().splitlines():
         with suppress(ValueError):
             rows.append(json.loads(line))
     return rows
@@ -45,9 +49,6 @@ def write_json(path: Path, metrics: dict[str, Any]) -> None:
             text = "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]"
         lines.append(f" {json.dumps(key)}: {text}")
     write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
-
-
-MAX_BYTES = 256 << 20
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:

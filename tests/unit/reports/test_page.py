@@ -17,8 +17,8 @@ from oidet.predictions import forms
 from oidet.predictions.score import read_inputs
 from oidet.predictions.truth import open_truth
 from oidet.reports import html
-from oidet.reports.curves import charts
 from oidet.reports.findings import Findings
+from oidet.reports.page import charts
 from oidet.reports.wandb import define_workspace
 from oidet.scoring.bootstrap import Evidence, weighted_aps
 from oidet.scoring.matching import Matches

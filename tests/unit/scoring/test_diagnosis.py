@@ -14,8 +14,7 @@ from oidet.classes import Classes
 from oidet.predictions.score import read_inputs
 from oidet.predictions.truth import open_truth
 from oidet.reports.findings import Findings
-from oidet.scoring.costs import by_size
-from oidet.scoring.diagnosis import KINDS, RIGHT
+from oidet.scoring.diagnosis import KINDS, RIGHT, by_size
 from oidet.scoring.evaluation import evaluate
 from oidet.scoring.protocols import choose_protocol
 
