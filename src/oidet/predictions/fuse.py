@@ -193,11 +193,11 @@ class _Ensemble:
         if not file.in_pixels:
             return np.ones_like(unit)
         sizes = np.where(file.sizes.all(axis=1, keepdims=True), file.sizes, self.sizes[index])
-        unknown = boxed[~sizes.all(axis=1)[boxed]]
-        if not self.in_pixels and len(unknown):
+        unknown = (sizes == 0).any(axis=1) & (np.bincount(boxed, minlength=len(sizes)) > 0)
+        if not self.in_pixels and unknown.any():
             raise InputError(
                 f"{file.path} is in pixels and another file in fractions, but the size of "
-                f"{self.ids[index[unknown[0]]]} is not known. Give all files in one unit, or "
+                f"{self.ids[index[unknown.argmax()]]} is not known. Give all files in one unit, or "
                 "this one as a table with the photos' width and height."
             )
         return np.divide(sizes, unit, out=np.ones_like(unit), where=sizes > 0)
