@@ -11,7 +11,7 @@ import pytest
 from exports import problems, write
 from PIL import Image
 
-from oidet.data.problems import BOTH
+from oidet.data.checks import BOTH
 
 CHECK = ("check", "dataset=yolo", "dataset.root=d", "out=out", "model.backbone=tiny")
 HOSTILE = "=<img src=x onerror=alert(1)>"

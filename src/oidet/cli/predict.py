@@ -11,7 +11,8 @@ from oidet.annotations import Annotations, Detections
 from oidet.classes import Classes
 from oidet.cli.options import WEIGHTS_HELP, add_trust
 from oidet.data.image_names import ImageNames
-from oidet.data.layouts.coco import labelled_like_lvis, read_coco
+from oidet.data.layouts.coco import read_coco
+from oidet.data.layouts.lvis import labelled_like_lvis
 from oidet.detectors.predicting import Predictions, predict
 from oidet.detectors.sources import Photo, gather, refuse_drawing_over
 from oidet.errors import InputError, some

@@ -18,7 +18,7 @@ from oidet.data.holdout import HELD_OUT
 from oidet.data.layouts.base import Layout
 from oidet.data.photo_digest import photo_digest
 from oidet.data.photo_source import PhotoSource
-from oidet.data.problems import spelling_problems
+from oidet.data.checks import spelling_problems
 from oidet.data.recognising import LAYOUTS, Recognised, choose_splits, recognise
 from oidet.data.store import Stored, default_cache, open_store
 from oidet.errors import InputError, require_choice, some

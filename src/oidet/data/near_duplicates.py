@@ -40,7 +40,7 @@ class Sketches:
         return _sketch(self.photos.load(self.split.file(image)), FINE).astype(int)
 
 
-def twins(train: Sketches, validation: Sketches) -> dict[int, int]:
+def near_duplicates(train: Sketches, validation: Sketches) -> dict[int, int]:
     """For each validation image whose photo is trained on, a training image with that photo."""
     found: dict[int, int] = {}
     if train.photos == validation.photos:  # one folder, so one name is one photo

@@ -4,10 +4,11 @@ import json
 import logging
 import re
 from codecs import BOM_UTF8
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, count
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -125,9 +126,8 @@ def _checked(name: str, items: list[Any], first_row: int) -> list[_Entry]:
         except (TypeError, ValueError, OverflowError):
             raise _refusal(name, row, _NO_NUMBERS) from None
         names = {key: item.get(key) for key in NAMES}
-        entries.append(
-            _Entry(item[IMAGE_ID], item[CATEGORY], (x, y, width, height), score, **names)
-        )
+        image, category = (x if type(x) is int else as_text(x) for x in map(item.get, IDS))
+        entries.append(_Entry(image, category, (x, y, width, height), score, **names))
     return entries
 
 
@@ -136,7 +136,7 @@ def _table(name: str, length: int, entries_in: Callable[[slice], list[_Entry]]) 
     numbers = np.empty((5, length))
     boxes, scores = numbers[:4], numbers[4]
     codes = {key: np.empty(length, np.int32) for key in (*IDS, *NAMES)}
-    distinct: dict[str, dict[str, int]] = {key: {} for key in codes}
+    code_of: dict[str, dict[Any, int]] = {key: defaultdict(count().__next__) for key in codes}
     for start in range(0, length, BATCH):
         rows = slice(start, start + BATCH)
         entries = entries_in(rows)
@@ -144,9 +144,9 @@ def _table(name: str, length: int, entries_in: Callable[[slice], list[_Entry]]) 
         boxes[:, rows] = sides.reshape(-1, 4).T
         scores[rows] = [entry.score for entry in entries]
         for key in list(codes):
-            values, known = list(map(attrgetter(key), entries)), distinct[key]
+            values = list(map(attrgetter(key), entries))
             if key in IDS or all(isinstance(value, str) and value for value in values):
-                codes[key][rows] = [known.setdefault(text, len(known)) for text in as_texts(values)]
+                codes[key][rows] = np.fromiter(map(code_of[key].__getitem__, values), np.int32)
             else:
                 del codes[key]
     finite = np.isfinite(numbers).all(axis=0)
@@ -154,13 +154,20 @@ def _table(name: str, length: int, entries_in: Callable[[slice], list[_Entry]]) 
         raise _refusal(name, finite.argmin(), _NO_NUMBERS)
     _to_corners(name, boxes)
 
-    text = {key: Text(codes[key], list(distinct[key])) for key in codes}
+    text = {key: _as_text(codes[key], list(code_of[key])) for key in codes}
     text[IMAGE.name] = text.get(FILE, text[IMAGE_ID])
     if naming := [key for key in CLASS_NAMES if key in text]:
         text[LABEL.name] = text[naming[0]]
     quoted = length > 0 and isinstance(entries_in(slice(0, 1))[0].image_id, str)
     columns = {"corners": boxes, SCORE.name: scores}
     return Results(name, text, columns, has_files=FILE in text, quoted_ids=quoted)
+
+
+def _as_text(codes: np.ndarray, values: list[Any]) -> Text:
+    """Values that differ in the file, such as 7 and "7", may be the same text."""
+    texts: dict[str, int] = {}
+    recoding = [texts.setdefault(text, len(texts)) for text in as_texts(values)]
+    return Text(np.array(recoding, np.int32)[codes], list(texts))
 
 
 def _to_corners(name: str, boxes: np.ndarray) -> None:

@@ -167,8 +167,8 @@ def open_split(path: Path, split: str | None = None, *, exact_names: bool = Fals
 def _opened(path: Path, split: str | None, exact_names: bool) -> tuple["Dataset", Annotations]:
     from oidet.data.dataset import AUTO, Dataset
     from oidet.data.holdout import HELD_OUT
-    from oidet.data.layouts.coco import COCO, labelled_like_lvis, read_coco
-    from oidet.data.layouts.lvis import LVIS
+    from oidet.data.layouts.coco import COCO, read_coco
+    from oidet.data.layouts.lvis import LVIS, labelled_like_lvis
 
     if path.is_dir() or path.suffix.lower() != ".json":
         dataset = Dataset(AUTO, str(path), val_split=split or "validation", exact_names=exact_names)

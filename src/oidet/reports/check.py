@@ -12,9 +12,9 @@ import numpy as np
 
 from oidet.annotations import DIFFICULT, GROUP, Annotations
 from oidet.console import console, print_table
-from oidet.data import problems
+from oidet.data import checks
 from oidet.data.dataset import Dataset
-from oidet.data.near_duplicates import Sketches, twins
+from oidet.data.near_duplicates import Sketches, near_duplicates
 from oidet.data.photo_source import ELSEWHERE
 from oidet.parts import label
 from oidet.problem import LEFT_OUT, Problem, summaries
@@ -53,11 +53,11 @@ def check(
     examined = [entry for entry in (train, validation) if entry]
     shared = {}
     if train and validation and train is not validation:
-        shared = twins(train.sketches, validation.sketches)
+        shared = near_duplicates(train.sketches, validation.sketches)
         for image, other in shared.items():
             detail = f"{validation.split.file(image)} is training's {train.split.file(other)}"
             validation.problems.append(
-                Problem(problems.BOTH, validation.split.image_id(image), detail)
+                Problem(checks.BOTH, validation.split.image_id(image), detail)
             )
     names = [entry.name for entry in examined]
     title = f"{dataset.name} in {dataset.folder}"
@@ -99,7 +99,7 @@ def check(
     lines = [*(f"Note: {x}" for x in verdict.notes), *(f"Obstacle: {x}" for x in verdict.obstacles)]
     console().print("\n".join(["", *lines]), soft_wrap=True)
     console().print(verdict.sentence, style="bold")
-    return sum(counts[kind] for kind in problems.UNUSABLE)
+    return sum(counts[kind] for kind in checks.UNUSABLE)
 
 
 def _examine(dataset: Dataset, photos: bool) -> tuple[Examined | None, Examined | None]:
@@ -114,14 +114,14 @@ def _examine(dataset: Dataset, photos: bool) -> tuple[Examined | None, Examined 
         found = []
         if photos:
             images = dataset.training_images(split) if training else np.arange(len(split))
-            found = problems.photo_problems(split, images, sketches.photos, sketches.add)
+            found = checks.photo_problems(split, images, sketches.photos, sketches.add)
         for line in summaries(found):
             log.warning("In the split %s: %s", name, line)
-        if any(problem.kind == problems.MISSING for problem in found):
+        if any(problem.kind == checks.MISSING for problem in found):
             log.warning("Photos are missing. %s", ELSEWHERE)
-        merged = problems.spelling_problems(splits[0][1].classes, split.classes)
-        found += problems.box_problems(split, dataset.layout.slack_pixels)
-        found = [*split.problems, *merged, *found, *problems.class_problems(split)]
+        merged = checks.spelling_problems(splits[0][1].classes, split.classes)
+        found += checks.box_problems(split, dataset.layout.slack_pixels)
+        found = [*split.problems, *merged, *found, *checks.class_problems(split)]
         examined[training] = Examined(name, split, sketches, found)
     return examined.get(True), examined.get(False)
 
@@ -143,8 +143,8 @@ def _splits(dataset: Dataset) -> list[tuple[str, Annotations, bool]]:
 
 def _contents_table(examined: Sequence[Examined], photos: bool) -> list[list[str]]:
     counts = [Counter(problem.kind for problem in entry.problems) for entry in examined]
-    usual = [*problems.UNUSABLE, problems.BOTH] if photos else []
-    usual += [LEFT_OUT, problems.EMPTY, problems.OUTSIDE, problems.TWICE, problems.UNUSED]
+    usual = [*checks.UNUSABLE, checks.BOTH] if photos else []
+    usual += [LEFT_OUT, checks.EMPTY, checks.OUTSIDE, checks.TWICE, checks.UNUSED]
     kinds = dict.fromkeys([*usual, *sum(counts, Counter())])
     columns = [
         _contents(entry.split) | {kind: count[kind] for kind in kinds}
@@ -237,7 +237,7 @@ def _galleries(
                     for entry, image in zip((validation, train), pair, strict=True)
                 ]
         text = f"These are {len(scenes) // 2} of {len(shared):,} pairs; problems.csv lists all."
-        galleries.append((problems.BOTH, text, scenes))
+        galleries.append((checks.BOTH, text, scenes))
     return galleries
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oidet.data.problems import BOTH, EMPTY, OUTSIDE, TURNED, TWICE, UNUSABLE
+from oidet.data.checks import BOTH, EMPTY, OUTSIDE, TURNED, TWICE, UNUSABLE
 from oidet.errors import some
 from oidet.problem import LEFT_OUT
 
