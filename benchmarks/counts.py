@@ -90,7 +90,7 @@ def step_counts(model: str, per_pass: int) -> dict[str, float]:
         if per_pass > 1:
             batch = merged(*([x] * per_pass for x in (*batch, 0)))
     with torch.no_grad():  # this fills the cache of anchors
-        network.anchor_generator(network.features(images))
+        network.anchor_generator(network.backbone(network.normalise(images)))
     generators = patch("torch.Generator", return_value=torch.Generator())  # "meta" has none
     with generators, counted(pretend=True) as count:
         for _ in range(passes):

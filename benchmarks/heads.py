@@ -23,7 +23,7 @@ from oidet.detectors.inputs import Images, Targets
 from oidet.detectors.losses.base import Assigned
 from oidet.detectors.networks.faster_rcnn import FasterRCNN
 from oidet.detectors.ops.deformable_pool import deformable_pool
-from oidet.detectors.ops.feature_table import FeatureTable
+from oidet.detectors.ops.roi_align import FeatureTable
 
 PHOTOS, REGIONS, CLASSES, HEIGHT, WIDTH = 2, 512, 500, 800, 1024
 STRIDES = [4, 8, 16, 32]

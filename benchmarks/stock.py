@@ -12,16 +12,16 @@ from oidet.training.batches import TrainingBatch
 
 def stock_model(ours: Detector) -> nn.Module:
     """With our model's weights, input size and score threshold."""
-    settings, classes = ours.settings, len(ours.classes)
+    classes = len(ours.classes)
     size = ours.network.input_size
     sizes = {"min_size": size.short_side, "max_size": size.long_side}
     resnet = {"backbone_name": "resnet50", "weights": None, "trainable_layers": 3}
-    threshold = settings.score_threshold
-    if settings.name == "ssd":
+    threshold = ours.score_threshold
+    if ours.network.name == "ssd":
         model = detection.ssd300_vgg16(
             weights_backbone=None, num_classes=classes + 1, score_thresh=threshold
         )
-    elif settings.name == "retinanet":
+    elif ours.network.name == "retinanet":
         extra = LastLevelP6P7(2048, 256)
         backbone = resnet_fpn_backbone(**resnet, returned_layers=[2, 3, 4], extra_blocks=extra)
         model = detection.RetinaNet(backbone, classes, score_thresh=threshold, **sizes)

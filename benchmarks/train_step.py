@@ -1,7 +1,8 @@
 """A whole training step and inference, ours beside stock torchvision's.
 
 The three published models at 601 classes and full resolution. Each contender runs in a process of
-its own, so that peak memory is its own, and all get the same weights, batches and optimiser.
+its own, so that peak memory is its own, and all get the same weights, batches and optimiser,
+and the allocator as it comes.
 """
 
 import json
@@ -21,7 +22,6 @@ from photo_workload import annotate, draw_photos, write_coco
 
 from oidet.console import print_table
 from oidet.data.photo_source import PhotoSource
-from oidet.heap import keeping_all_freed_memory
 from oidet.threads import CORES
 
 MODELS = ("retinanet", "faster_rcnn", "ssd")
@@ -61,10 +61,10 @@ def contend(args: Namespace, model: str, contender: str) -> dict[str, Any]:
     batches = TrainingBatches(pipeline, order, 0, 0, per_pass=per_pass)
 
     with torch.no_grad():  # three classes pass the threshold, so that NMS has work to do
-        for layer, rows in list(ours.network.class_rows(len(split.classes)).items())[
-            : 1 if model != "ssd" else None
-        ]:
-            ours.network.get_submodule(layer).bias[rows[:3]] += 2 if model == "retinanet" else 4.5
+        for name, rows in ours.network.class_rows(len(split.classes)).items():
+            layer = ours.network.get_submodule(name)
+            if layer in ours.network.class_layers():
+                layer.bias[rows[:3]] += 2 if model == "retinanet" else 4.5
     network = (stock_model(ours) if contender == "stock" else ours.network).to(device)
     if contender == "stock":
         del ours
@@ -117,9 +117,7 @@ def contend(args: Namespace, model: str, contender: str) -> dict[str, Any]:
         figures |= {"inference": timed(pictures, infer, args.warmup)[0], "inference_gb": peak()}
     network.train()
     served = Loader(lambda: batches, count, args.workers, pin=device.type == "cuda")
-    as_the_command_does = contender != "stock" and device.type == "cpu"
-    with keeping_all_freed_memory() if as_the_command_does else nullcontext():
-        seconds, waiting = timed(served, step, args.warmup)
+    seconds, waiting = timed(served, step, args.warmup)
     each = [whole / (size * per_pass) for whole in seconds]
     return figures | {"training": each, "training_gb": peak(), "waiting": waiting}
 
@@ -166,14 +164,14 @@ def report(figures: dict[str, dict[str, dict[str, Any]]]) -> None:
                 ratios(entries["stock"][task], own[task], 2),
                 f"{own[f'{task}_gb']:.1f}",
                 f"{own[f'{task}_gb'] / entries['stock'][f'{task}_gb']:.2f}×",
-                *[f"{own['waiting']:.1%}"] * (task == "training"),
+                f"{own['waiting']:.1%}" if task == "training" else "–",
             ]
             for model, entries in figures.items()
             for name, own in entries.items()
             if task in own
         ]
         header = ["Model", "", "Images/s", "of stock", "Peak GB", "of stock", "Waiting for data"]
-        print_table(header[: len(rows[0])], rows, f"{task.title()}: median and range", left=2)
+        print_table(header, rows, f"{task.title()}: median and range", left=2)
 
 
 def main() -> None:
@@ -205,7 +203,7 @@ def main() -> None:
         command = [sys.executable, *sys.argv, "--photos", photos, "--contender"]
         for model in args.models:
             # As shipped, stock torchvision trains in float32, and oidet in bf16 on a GPU.
-            names = ["stock", "oidet", *["oidet bf16"] * on_gpu]
+            names = ["stock", "oidet", "oidet bf16"] if on_gpu else ["stock", "oidet"]
             wanted = {"federated": model == "retinanet", "shared": on_gpu, "compiled": args.compile}
             names += [f"{names[-1]} {more}" for more, asked in wanted.items() if asked]
             costs = {name: measure([*command, model, name]) for name in names}

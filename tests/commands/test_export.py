@@ -11,8 +11,7 @@ from tiny_models import save_backbone, save_detector
 
 import oidet
 from oidet.classes import Classes
-from oidet.detectors.ops.resize import resize_as_opencv
-from oidet.weights.onnx import export
+from oidet.weights.onnx import export, resize_as_opencv
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,8 @@ def test_checkpoints_describe_themselves(refusal):
     model = detector("ssd", classes=Classes(("a", "b"), ("A", "B"), ((1, 0),)))
     checkpoint.save(model, Path("model.ckpt"))
     loaded = checkpoint.load("model.ckpt")
-    assert (loaded.settings, loaded.classes) == (model.settings, model.classes)
+    assert checkpoint.describe(loaded) == checkpoint.describe(model)
+    assert loaded.classes == model.classes
     content = torch.load("model.ckpt", weights_only=True)
     assert content["oidet"]["format"] == 2
     torch.save(content | {"oidet": {"format": 3}}, "newer.ckpt")

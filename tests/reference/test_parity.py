@@ -59,10 +59,9 @@ def test_features_anchors_and_detections(case, reference, device):
     detector = oidet.load(case[0], device)
     for name, expected in case[1]["inputs"].items():
         picture = decode((reference / "mmdet-parity" / name).read_bytes())
+        images = on(device, stack_images([picture], detector.network.input_size.pad_to))
         with torch.no_grad():
-            features = detector.network.features(
-                on(device, stack_images([picture], detector.network.input_size.pad_to))
-            )
+            features = detector.network.backbone(detector.network.normalise(images))
         anchors = detector.network.anchor_generator(features)
         for feature, boxes, level in zip(features, anchors, expected["levels"], strict=True):
             assert list(feature.shape[1:]) == level["shape"]

@@ -5,6 +5,7 @@ from oidet.config.factories import Maker, source_of, takes
 from oidet.config.settings import Settings
 from oidet.config.usage import model_takes
 from oidet.detectors.backbones.base import BACKBONES, OWN_WEIGHTS, Backbone
+from oidet.detectors.backbones.vgg import VGG16
 from oidet.detectors.detector import TEST_TIME, Detector
 from oidet.detectors.heads.base import HEADS, Head
 from oidet.detectors.inputs import InputSize
@@ -20,10 +21,12 @@ class ModelFactory:
     def __init__(self, settings: Settings) -> None:
         self.options = {key: settings[f"model.{key}"] for key in TEST_TIME}
         self.backbone = self.loss = self.head = None
-        self.backbone_weights, fixes = "none", ()
+        self.backbone_weights = "none"
+        unused: tuple[str, ...] = ()
         if model_takes(settings, "backbone"):
             self.backbone = _backbone(settings)
-            fixes = getattr(self.backbone.kind, "fixes", ())
+            if isinstance(self.backbone.kind, type) and issubclass(self.backbone.kind, VGG16):
+                unused = self.backbone.kind.fixes
             if hasattr(self.backbone.kind, "load_pretrained"):
                 self.backbone_weights = _backbone_weights(settings, self.backbone)
         if model_takes(settings, "loss") and settings.part("loss") != "standard":
@@ -31,29 +34,31 @@ class ModelFactory:
         has_head = settings.replaced("model.head") or settings.get("model.head")
         if has_head and model_takes(settings, "head"):
             self.head = Maker.of(settings, "model.head", Head, HEADS)
-        later = dict.fromkeys(["classes", "backbone", "loss", *(["head"] if self.head else [])])
-        self.network = Maker.of(settings, "model", Network, NETWORKS, later, skip=fixes)
+        later = dict.fromkeys(["classes", "backbone", "loss"])
+        if self.head:
+            later["head"] = None
+        self.network = Maker.of(settings, "model", Network, NETWORKS, later, skip=unused)
         self.weights = self.architecture_from = None
         if settings.part("model") == "transformers":
             self.weights = settings.get("model.weights")
             self.architecture_from = None if self.weights else settings["init_from"]
 
     def __call__(self, classes: Classes, counts: list[int]) -> Detector:
-        backbone = self.backbone and self.backbone()
+        backbone = self.backbone() if self.backbone else None
         return Detector(self._network(classes, counts, backbone), classes, **self.options)
 
     def input_size(self) -> InputSize:
         """Only a network knows it. It depends neither on the classes nor on a library's backbone,
         which would have to be downloaded."""
-        backbone = self.backbone and ("tiny" if self._is_light() else self.backbone())
+        backbone = None
+        if self.backbone:
+            ours = self.network.kind.__module__.startswith("oidet.")
+            from_library = hasattr(self.backbone.kind, "pretrained")
+            backbone = "tiny" if ours and from_library else self.backbone()
         return self._network(Classes.named("ab"), [1, 1], backbone).input_size
 
-    def _is_light(self) -> bool:
-        ours = self.network.kind.__module__.startswith("oidet.")
-        return ours and self.backbone is not None and hasattr(self.backbone.kind, "pretrained")
-
     def _network(self, classes: Classes, counts: list[int], backbone: object) -> Network:
-        loss = self.loss and self.loss(classes=len(classes), counts=counts)
+        loss = self.loss(classes=len(classes), counts=counts) if self.loss else None
         more = {"head": self.head()} if self.head else {}
         if self.architecture_from:
             start = Checkpoint.open(str(self.architecture_from))

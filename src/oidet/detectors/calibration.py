@@ -45,17 +45,19 @@ def calibrate_loaded(
 ) -> None:
     """`trained_on` is a checkpoint's description of its dataset. That is opened only to choose the
     exponent, or if the checkpoint is too old to count each class's images."""
-    if norcal == AUTO or (norcal and not detector.training_images):
+    training_images = detector.training_images
+    if norcal == AUTO or (norcal and not training_images):
         detector.require_calibration()
         try:
             dataset = _described(trained_on, trust_code)
             if norcal == AUTO:
-                norcal = TrainingSample(dataset, detector).best_exponent(detector)
+                sample = TrainingSample(dataset, detector)
+                norcal, training_images = sample.best_exponent(detector), sample.training_images
             else:
-                detector.training_images = images_by_class(dataset.training(), detector)
+                training_images = images_by_class(dataset.training(), detector)
         except InputError as error:
             raise InputError(f"norcal={norcal} needs the training data. {error}") from None
-    detector.calibrate(norcal)
+    detector.calibrate(norcal, training_images)
 
 
 class TrainingSample:
@@ -64,7 +66,7 @@ class TrainingSample:
     def __init__(self, dataset: Dataset, detector: Detector) -> None:
         detector.require_calibration()
         split = dataset.training(labels=not dataset.exhaustive)
-        detector.training_images = detector.training_images or images_by_class(split, detector)
+        self.training_images = detector.training_images or images_by_class(split, detector)
         limit = max(LEAST_PHOTOS, PHOTOS_PER_CLASS * len(split.classes))
         chosen = dataset.training_images(split)
         if len(chosen) > limit:
@@ -85,7 +87,8 @@ class TrainingSample:
         their `share` of the photos, and `gather` gives each the results of all."""
         to_split = detector.classes.paired_with(self.truth.classes)
         modes = {layer: layer.training for layer in detector.modules()}
-        before, images = detector.norcal, range(len(self.truth))[share]
+        before = detector.norcal
+        images = range(len(self.truth))[share]
         detector.eval()
         each = [self._detect(detector, image) for image in track(images, "NorCal", len(images))]
         detector.calibrate(before)
@@ -114,11 +117,13 @@ class TrainingSample:
         except OSError as error:
             log.warning("NorCal skips %s: %s.", self.truth.file(image), reason(error))
             return []
-        network, device = detector.network, next(detector.parameters()).device
+        network: Any = detector.network
+        device = next(detector.parameters()).device
         batch = stack_images([picture], network.input_size.pad_to)
-        select, each = network.selector(Images(*(x.to(device) for x in batch))), []
+        select = network.selector(Images(*(x.to(device) for x in batch)))
+        each = []
         for exponent in EXPONENTS:
-            detector.calibrate(exponent)
+            detector.calibrate(exponent, self.training_images)
             (found,) = select(detector.score_threshold)
             kept = suppress(found, network.nms_iou, network.max_detections)
             each.append(as_detections(kept, picture, image))

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from oidet.detectors.predicting import predict
 from oidet.detectors.pretrained import read_pretrained
 from oidet.detectors.sources import gather
 from oidet.errors import InputError
-from oidet.parts import describe, label
+from oidet.parts import label
 from oidet.schema.catalogue import require
 
 TEST_TIME = ("score_threshold", "soft_nms", "flip", "max_detections")
@@ -36,9 +35,6 @@ class Detector(nn.Module):
     overlapping detections instead of removing them, and `flip` averages the detections with those
     of the mirrored photo.
     """
-
-    training_images: list[int] | None = None
-    """How many training images held each class, if that is known."""
 
     def __init__(
         self,
@@ -56,6 +52,8 @@ class Detector(nn.Module):
             raise InputError(f"model.soft_nms is set, but {label(network)} has no NMS.")
         self.network, self.classes = network, classes
         self.score_threshold, self.soft_nms, self.flip = score_threshold, soft_nms, flip
+        self.training_images: list[int] | None = None
+        """How many training images held each class, if that is known."""
         self.max_detections: int | None = None
         self.limit_detections(max_detections)
         self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -85,8 +83,9 @@ class Detector(nn.Module):
         """NorCal's exponent. 0 is off."""
         return self.loss.norcal.exponent if self.loss and self.loss.norcal else 0
 
-    def calibrate(self, exponent: float) -> None:
-        """Set NorCal's exponent, for which `training_images` must be known."""
+    def calibrate(self, exponent: float, training_images: list[int] | None = None) -> None:
+        """Set NorCal's exponent. It needs `training_images`, unless the detector knows them."""
+        self.training_images = training_images or self.training_images
         norcal = None
         if exponent:
             self.require_calibration()
@@ -96,20 +95,8 @@ class Detector(nn.Module):
             loss.norcal = norcal
 
     def require_calibration(self) -> None:
-        if not (self.network.calibrates and self.loss):
+        if not (hasattr(self.network, "selector") and self.loss):
             raise InputError(f"NorCal cannot change the scores of {label(self.network)}.")
-
-    @property
-    def settings(self) -> SimpleNamespace:
-        """What it was built with, to look at."""
-        built = {
-            k: v.get("_part_", v) if isinstance(v, dict) else v
-            for k, v in describe(self.network).items()
-        }
-        built |= {key: getattr(self, key) for key in TEST_TIME}
-        return SimpleNamespace(
-            **built | {"name": label(self.network), "federated": self.predicts_ancestors}
-        )
 
     def load_backbone(self, source: str) -> None:
         """Start from pretrained weights: a file, a URL or `hf:REPOSITORY`. For a backbone from
@@ -160,7 +147,8 @@ class Detector(nn.Module):
         Only pictures that pad to one shape run together, so none depends on its batch. Values are
         rounded to what a predictions file keeps, so that the file scores exactly the same.
         """
-        device, by_shape = next(self.parameters()).device, defaultdict(list)
+        device = next(self.parameters()).device
+        by_shape = defaultdict(list)
         for place, picture in enumerate(pictures):
             by_shape[padded_shape([picture.shape], self.network.input_size.pad_to)].append(place)
         parts: dict[int, Detections] = {}

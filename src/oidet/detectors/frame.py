@@ -30,15 +30,18 @@ class DetectionFrame(pd.DataFrame):
     def of(cls, found: Predictions, *, paths: bool, pixels: bool) -> "DetectionFrame":
         frame = cls(found.table(paths=paths, pixels=pixels).to_pandas())
         frame.insert(7, "DisplayName", [found.classes.names[c] for c in found.detections.label])
-        frame.attrs["unreadable"], frame._made_from = found.unreadable, found
+        frame.attrs["unreadable"] = found.unreadable
+        frame._made_from = found
         return frame
 
     def draw(self, photo: str | int | None = None, *, threshold: float = THRESHOLD) -> Image.Image:
         """A photo with the rows that score at least `threshold`. `photo` is its `ImageID` or its
         place among those given, and may be left out if there is no choice."""
         photos, ids = self._origin.photos, self._origin.ids
-        if photo is None and len(choice := ids if len(ids) == 1 else set(self["ImageID"])) == 1:
-            (photo,) = choice
+        if photo is None:
+            choice = ids if len(ids) == 1 else set(self["ImageID"])
+            if len(choice) == 1:
+                (photo,) = choice
         if isinstance(photo, int) and -len(ids) <= photo < len(ids):
             photo = ids[photo]
         if photo not in ids:

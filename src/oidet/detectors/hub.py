@@ -150,7 +150,8 @@ def _no_bar(tqdm: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> 
 def _config(stated: dict[str, Any], source: str) -> Any:
     if not stated:
         raise InputError(f"{source} has no config.json, so it is not a transformers model.")
-    if (kind := stated.get("model_type")) not in KINDS:
+    kind = stated.get("model_type")
+    if kind not in KINDS:
         raise InputError(
             f"{source} is a model of the type {kind!r}, and the detectors that oidet can use are "
             f"{', '.join(KINDS)}. A backbone goes in model.backbone."

@@ -50,8 +50,9 @@ class Predictions:
         if pixels:
             found = found._replace(corners=(found.corners * np.tile(sizes, 2)).round(7))
         table = as_table(found, self.ids, self.classes)
-        for side, name in enumerate(("ImageWidth", "ImageHeight") if pixels else ()):
-            table = table.append_column(name, pa.array(sizes[:, side]))
+        if pixels:
+            table = table.append_column("ImageWidth", pa.array(sizes[:, 0]))
+            table = table.append_column("ImageHeight", pa.array(sizes[:, 1]))
         if paths:
             names = pa.array(
                 [photo.name if photo.path else None for photo in self.photos], pa.string()
@@ -70,7 +71,8 @@ def predict(
 ) -> Predictions:
     """`on_photo` is given each readable photo with its pixels and detections."""
     require_count("batch", batch)
-    sizes, parts, faults = np.zeros((len(photos), 2), int), [], {}
+    sizes = np.zeros((len(photos), 2), int)
+    parts, faults = [], {}
 
     def load(images: Sequence[int]) -> dict[int, np.ndarray]:
         loaded = {}

@@ -1,6 +1,7 @@
 """Reading weights from files and hubs, without ever unpickling an arbitrary object."""
 
 import hashlib
+import logging
 import pickle
 import re
 from pathlib import Path
@@ -12,7 +13,10 @@ import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
+from oidet.downloading.fetch import Fetcher
 from oidet.errors import InputError, some
+
+log = logging.getLogger(__name__)
 
 NAMED_BY_CONTENT = ("download.pytorch.org", "download.openmmlab.com")
 """These hosts name a file after its SHA-256, so torch's own cache, which goes by name, can serve.
@@ -31,9 +35,8 @@ def read_tensors(path: Path) -> dict[str, Any]:
             return safetensors.torch.load_file(path)
         content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file raises nearly any type
-        if isinstance(error, pickle.UnpicklingError) and (
-            kind := re.search(r"GLOBAL (\S+)", str(error))
-        ):
+        kind = re.search(r"GLOBAL (\S+)", str(error))
+        if kind and isinstance(error, pickle.UnpicklingError):
             raise InputError(
                 f"{path} holds a pickled Python object ({kind[1]}), and loading that could run "
                 "code. If you trust the file, save its tensors and plain values again."
@@ -87,6 +90,25 @@ def content_digest(source: str) -> str | None:
     return f"digest {digest.hexdigest()[:16]}" if path.exists() else None
 
 
+def download(url: str, path: Path, sha256: str = "") -> None:
+    """Fetch weights to `path`, unless they are there. One process does it, and others wait.
+    `sha256` is the start of their digest, if that is known."""
+    if path.exists():
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name("download.lock")):
+        if not path.exists():
+            log.info("Fetching %s", url)
+            Fetcher().fetch(url, path, lambda draft, _: require_digest(draft, sha256), lasting=True)
+
+
+def require_digest(path: Path, sha256: str) -> None:
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()[: len(sha256)]
+    if found != sha256:
+        raise OSError(f"its SHA-256 begins with {found}, and its name promises {sha256}")
+
+
 def _local_file(source: str) -> Path:
     if not source.startswith(("hf:", "http://", "https://")):
         return Path(source).expanduser()
@@ -102,12 +124,7 @@ def _local_file(source: str) -> Path:
         if not (named and url.hostname in NAMED_BY_CONTENT):
             folder /= hashlib.sha256(source.encode()).hexdigest()[:16]
         path = folder / Path(url.path).name
-        if not path.exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            digest = named[1] if named and url.hostname == "download.pytorch.org" else None
-            with FileLock(f"{path}.lock"):
-                if not path.exists():
-                    torch.hub.download_url_to_file(source, str(path), digest)
+        download(source, path, named[1] if named and url.hostname == "download.pytorch.org" else "")
         return path
     except Exception as error:  # each client has errors of its own
         raise InputError(

@@ -24,6 +24,8 @@ from oidet.photos.drawing import is_drawing
 log = logging.getLogger(__name__)
 
 _DEEPEST = 1000
+_TEXT_TYPES = ("object", "str", "string")
+"""An array or a column of these types lists paths."""
 _PILLOW_LOADS = Lock()
 """Pillow reads an opened file on first use, which two threads must not do for the same picture."""
 
@@ -66,8 +68,11 @@ def gather(sources: Iterable[Any]) -> tuple[list[Photo], dict[str, list[str]]]:
         if not isinstance(source, Path):
             found[len(found)] = source
             continue
-        folders += [source] * source.is_dir()
-        for path in _photos_in(source, left_out) if source.is_dir() else [source]:
+        paths = [source]
+        if source.is_dir():
+            folders.append(source)
+            paths = list(_photos_in(source, left_out))
+        for path in paths:
             found.setdefault((os.path.realpath(path), path.stem), path)
     for why, names in left_out.items():
         log.warning("Left out %s (%d): %s.", why, len(names), some(names, 3))
@@ -97,11 +102,7 @@ def _flat(sources: Iterable[Any]) -> Iterator[Any]:
             yield Path(source)
         elif isinstance(source, bytes | Image.Image):
             yield source
-        elif hasattr(source, "ndim") and str(source.dtype).lower() not in (
-            "object",
-            "str",
-            "string",
-        ):
+        elif hasattr(source, "ndim") and str(source.dtype).lower() not in _TEXT_TYPES:
             yield from source if source.ndim == 4 else [source]
         elif hasattr(source, "read"):
             yield source.read()

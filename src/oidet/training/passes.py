@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from oidet.detectors.backbones.folding import FixedStatisticsNorm
+from oidet.detectors.backbones.resnet import FixedStatisticsNorm
+from oidet.detectors.base import ModelPart
 from oidet.detectors.inputs import Images, Targets
 from oidet.detectors.networks.base import Network
 from oidet.detectors.ops.sharing import MicroBatch, Sharing
 from oidet.errors import InputError
-from oidet.parts import Part, describe, label, targets_in
+from oidet.parts import describe, label, targets_in
 
 LARGE_GPU_BYTES = 36e9
 AUTO_MICRO_BATCHES, AUTO_PIXELS = 4, 8 * 1024**2
@@ -28,9 +29,9 @@ def micro_batches_per_pass(
 ) -> int:
     """The largest number up to `wanted` that divides a device's micro-batches of a step."""
     if isinstance(wanted, str):
-        size, memory = network.input_size, _gpu_bytes(device)
+        size = network.input_size
         fitting = AUTO_PIXELS // (micro_batch * (size.long_side or size.short_side) ** 2)
-        suits = memory >= LARGE_GPU_BYTES and not _obstacle(network)
+        suits = _gpu_bytes(device) >= LARGE_GPU_BYTES and not _obstacle(network)
         wanted = min(AUTO_MICRO_BATCHES, fitting) if suits else 1
     return next((n for n in range(min(wanted, accumulation), 1, -1) if accumulation % n == 0), 1)
 
@@ -69,10 +70,9 @@ def _joined(parts: Sequence[Tensor], fill: int = 0) -> Tensor:
 
 
 def _obstacle(network: Network) -> str | None:
-    """What would let one micro-batch's images change another's loss. A part says that it does not
-    with `shares_passes`, which a subclass does not inherit."""
+    """What would let one micro-batch's images change another's loss."""
     for part in network.modules():
-        if isinstance(part, Part) and not vars(type(part)).get("shares_passes"):
+        if isinstance(part, ModelPart) and not part.shares_passes:
             return label(part)
         if isinstance(part, nn.BatchNorm2d) and not isinstance(part, FixedStatisticsNorm):
             return "live BatchNorm statistics (model.frozen=false)"

@@ -50,9 +50,11 @@ class Checkpoint:
     @classmethod
     def open(cls, source: str | PathLike[str]) -> "Checkpoint":
         """From a file, a run directory, `hf:NAME`, or the name of a published experiment."""
-        if not is_name(text := fspath(source)):
+        text = fspath(source)
+        if not is_name(text):
             path = Path(text).expanduser()
-            if not path.exists() and (close := get_close_matches(text, RELEASES, 1)):
+            close = get_close_matches(text, RELEASES, 1)
+            if close and not path.exists():
                 raise InputError(f"{path} does not exist. Did you mean the published {close[0]}?")
             return cls.read(path)
         if text in RELEASES:
@@ -70,7 +72,8 @@ class Checkpoint:
         are of."""
         if path.is_dir():
             last = (folder / "last.ckpt" for folder in (path / "checkpoints", path))
-            if not (own := next(filter(Path.is_file, last), None)):
+            own = next(filter(Path.is_file, last), None)
+            if own is None:
                 raise InputError(f"{path} is no training run: it has no checkpoints/last.ckpt.")
             path = own
         _verify(path)
@@ -78,7 +81,8 @@ class Checkpoint:
         if "oidet" not in content:
             hint = " Convert MMDetection's with `oidet import`." if "meta" in content else ""
             raise InputError(f"{path} is not an oidet checkpoint.{hint}")
-        if (found := content["oidet"]["format"]) > FORMAT:
+        found = content["oidet"]["format"]
+        if found > FORMAT:
             raise InputError(f"{path} has checkpoint format {found}; upgrade oidet to read it.")
         return cls(path, upgraded(content))
 
@@ -127,8 +131,7 @@ class Checkpoint:
         if wrong := misfits(detector.state_dict(), self.weights):
             raise InputError(f"{self.path} no longer fits the code of {self.model_name}: {wrong}.")
         detector.load_state_dict(self.weights)
-        detector.training_images = self.about.get("training_images")
-        detector.calibrate(self.about.get("norcal", 0))
+        detector.calibrate(self.about.get("norcal", 0), self.about.get("training_images"))
         return detector
 
 

@@ -19,9 +19,9 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
     if about["format"] > 1:
         return content
     old, sampled = about["model"], about.get("supervision", {}).get("sampled_classes")
-    backbone = {OURS: old["backbone"]} | (
-        {} if old["backbone"] == "vgg16" else {"frozen": old["frozen"]}
-    )
+    backbone = {OURS: old["backbone"]}
+    if old["backbone"] != "vgg16":
+        backbone["frozen"] = old["frozen"]
     network = {
         OURS: old["name"],
         "classes": len(about["classes"]["ids"]),
@@ -31,6 +31,7 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
     }
     test = {key: old[key] for key in ("score_threshold", "soft_nms", "flip")}
     about = about | {"network": network, "test": test, "predicts_ancestors": old["federated"]}
-    if "Supervisor" in (states := content.get("callbacks", {})):
+    states = content.get("callbacks", {})
+    if "Supervisor" in states:
         states["SkippedData"] = states.pop("Supervisor")
     return content | {"oidet": about}

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from oidet.boxes import paired_iou
 from oidet.detectors.detector import Detector
 from oidet.detectors.inputs import Images
-from oidet.detectors.ops.resize import resize_as_opencv
+from oidet.detectors.networks.transformers import Transformers
 from oidet.detectors.ops.selection import suppress
 from oidet.errors import InputError
 from oidet.files import replacing
@@ -26,6 +26,8 @@ from oidet.parts import label
 
 FORMAT = 1
 OPSET = 18
+OPENCV_ONE = 2048
+"""The weights of OpenCV's resize have eleven bits."""
 LEAST_SHARE = 0.5
 """Rounding changes a few close calls. A graph with fewer matches than this is a wrong one."""
 
@@ -43,10 +45,11 @@ class Difference:
     @property
     def share(self) -> float:
         """Of the detections on the side that has more, those that match."""
-        return self.matched / most if (most := max(self.in_pytorch, self.in_onnx)) else 1
+        most = max(self.in_pytorch, self.in_onnx)
+        return self.matched / most if most else 1
 
     def __str__(self) -> str:
-        photos = f"{self.photos:,} picture{'s' * (self.photos != 1)}"
+        photos = "1 picture" if self.photos == 1 else f"{self.photos:,} pictures"
         return (
             f"In {photos} PyTorch has {self.in_pytorch:,} detections and ONNX "
             f"Runtime {self.in_onnx:,}. Of these {self.matched:,} match, within {self.score:.1g} "
@@ -77,6 +80,40 @@ class _Graph(nn.Module):
         return boxes * (sides / size).flip(0).repeat(2).float(), scores, labels
 
 
+def resize_as_opencv(photo: Tensor, height: Tensor, width: Tensor) -> Tensor:
+    """(H, W, 3) uint8 to (height, width, 3) int32. The sides are tensors, for the tracer.
+
+    This is OpenCV's integer arithmetic. A resize in floats makes one value in eight differ by a
+    grey level, which is enough to change which of two close boxes survives NMS.
+    """
+    old_height, old_width, _ = torch._shape_as_tensor(photo).unbind()
+    columns = _taps(old_width, width, merge_at_edges=True)
+    parts = []
+    for row, row_weight in _taps(old_height, height, merge_at_edges=False):
+        lines = photo.index_select(0, row)
+        left, right = (lines.index_select(1, x).int() * weight[:, None] for x, weight in columns)
+        parts.append(_shifted(_shifted(left + right, 4) * row_weight[:, None, None], 16))
+    return _shifted(parts[0] + parts[1] + 2, 2)
+
+
+def _taps(old: Tensor, new: Tensor, *, merge_at_edges: bool) -> list[tuple[Tensor, Tensor]]:
+    """The two lines that each new line is made of, and their weights."""
+    step = (new.double() / old.double()).reciprocal()
+    at = ((torch.arange(new).double() + 0.5) * step - 0.5).float()  # type: ignore[call-overload]
+    last = (old - 1).float()
+    if merge_at_edges:
+        at = torch.minimum(at.clamp(min=0), last)
+    low = at.floor()
+    return [
+        (torch.minimum(line.clamp(min=0), last).long(), (share * OPENCV_ONE).round().int())
+        for line, share in ((low, 1 - (at - low)), (low + 1, at - low))
+    ]
+
+
+def _shifted(values: Tensor, bits: int) -> Tensor:
+    return values.div(values.new_tensor(1 << bits), rounding_mode="trunc")
+
+
 def export(
     detector: Detector, path: Path, photos: Iterable[np.ndarray] | None = None
 ) -> Difference:
@@ -86,9 +123,10 @@ def export(
     It is then run on `photos`, or on made-up ones. A graph that fails there is not kept.
     """
     network = detector.network
-    if network.not_exported:
+    if isinstance(network, Transformers):
         raise InputError(
-            f"oidet cannot write model={label(network)} as ONNX. {network.not_exported}"
+            f"oidet cannot write model={label(network)} as ONNX. `--out FILE.ckpt` writes a light "
+            "checkpoint, which oidet can load."
         )
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise InputError("Export needs the `onnx` extra: pip install onnx onnxruntime")
@@ -172,7 +210,8 @@ def compare(detector: Detector, graph: Path, photos: Iterable[np.ndarray]) -> Di
         near = (paired_iou(own_boxes.T[:, :, None], boxes.T[:, None]) >= SAME_IOU) | (pixels < 0.1)
         same = near & (score <= SAME_SCORE) & (own.label[:, None] == labels)
         total.photos += 1
-        total.in_pytorch, total.in_onnx = total.in_pytorch + len(same), total.in_onnx + len(boxes)
+        total.in_pytorch += len(same)
+        total.in_onnx += len(boxes)
         total.matched += min(same.any(axis=0).sum(), same.any(axis=1).sum())
         for row in np.flatnonzero(same.any(axis=1)):
             twin = np.where(same[row], pixels[row], np.inf).argmin()

@@ -1,7 +1,5 @@
 """The six published runs' weights, fetched from MMDetection's server and converted."""
 
-import hashlib
-import logging
 import os
 import re
 from pathlib import Path
@@ -9,14 +7,13 @@ from typing import NamedTuple
 
 from oidet.detectors.detector import Detector
 from oidet.detectors.networks.base import NETWORKS
+from oidet.detectors.pretrained import download, require_digest
 from oidet.downloading.fetch import Fetcher, FetchError
 from oidet.downloading.open_images import ANNOTATIONS_URL, Download
 from oidet.downloading.subset import Selection
 from oidet.errors import InputError
 from oidet.parts import own_parts
 from oidet.weights import mmdetection
-
-log = logging.getLogger(__name__)
 
 WEIGHTS_URL = "https://download.openmmlab.com/mmdetection/v2.0/openimages"
 MIRROR = "OIDET_MIRROR"
@@ -59,18 +56,19 @@ RELEASES = {
 
 def fetch_detector(name: str, folder: Path) -> Detector:
     """Its file, and Google's class list and hierarchy, go into `folder` unless they are there."""
-    release, mirror, fetcher = RELEASES[name], os.environ.get(MIRROR), Fetcher()
+    release = RELEASES[name]
+    mirror = os.environ.get(MIRROR)
     listed = Download(
-        release.dataset, folder, ["validation"], Selection(), fetcher, mirror or ANNOTATIONS_URL
+        release.dataset, folder, ["validation"], Selection(), Fetcher(), mirror or ANNOTATIONS_URL
     ).classes()
-    path, stem = folder / release.file, re.sub(r"_\d{8}_\d{6}-.*", "", release.file)
+    path = folder / release.file
+    sha256 = path.stem.rpartition("-")[2]
+    stem = re.sub(r"_\d{8}_\d{6}-.*", "", release.file)
     url = f"{(mirror or WEIGHTS_URL).rstrip('/')}/{stem}/{release.file}"
     try:
-        if path.exists():
-            _require_digest(path, release)
-        else:
-            log.info("Fetching %s", url)
-            fetcher.fetch(url, path, lambda draft, _: _require_digest(draft, release), lasting=True)
+        if path.exists():  # it may have been put there by hand
+            require_digest(path, sha256)
+        download(url, path, sha256)
     except FetchError as error:
         raise InputError(
             f"Cannot fetch {error}. The same command resumes. Or fetch the file on another "
@@ -83,11 +81,3 @@ def fetch_detector(name: str, folder: Path) -> Detector:
     network = own_parts(NETWORKS)[foreign.model](len(classes))  # the defaults are the published
     detector = Detector(network, classes, score_threshold=release.score_threshold)
     return mmdetection.convert(foreign, detector)
-
-
-def _require_digest(path: Path, release: Release) -> None:
-    wanted = Path(release.file).stem.rpartition("-")[2]
-    with path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()[: len(wanted)]
-    if found != wanted:
-        raise OSError(f"its SHA-256 begins with {found}, and its name promises {wanted}")

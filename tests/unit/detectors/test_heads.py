@@ -14,8 +14,7 @@ from oidet.detectors.heads.base import HeadOutput, HeadTargets
 from oidet.detectors.heads.tsd import TSD, UNIT, shifted
 from oidet.detectors.losses.base import Assigned
 from oidet.detectors.ops.deformable_pool import deformable_pool
-from oidet.detectors.ops.feature_table import FeatureTable
-from oidet.detectors.ops.roi_align import levels_of
+from oidet.detectors.ops.roi_align import FeatureTable, levels_of
 
 LAST_PIXEL = torch.tensor([0, 0, 1, 1])
 """The authors' boxes end at their last pixel, and ours at its far edge."""
@@ -73,7 +72,8 @@ def sample_by_sample(feature, stride, box, offsets):
     return (samples.view(-1, 7, 7, 16) * kept).sum(dim=-1) / kept.sum(dim=-1).clamp(min=1)
 
 
-def test_pooling_over_several_images_levels_and_chunks_follows_its_definition():
+def test_pooling_over_several_images_levels_and_chunks_follows_its_definition(monkeypatch):
+    monkeypatch.setattr("oidet.detectors.ops.deformable_pool.CHUNK", 128 * 49)
     torch.manual_seed(0)
     strides, corners = [4, 8], 200 * torch.rand(2, 70, 2, 2)
     features = [torch.randn(2, 3, 160 // x, 200 // x, requires_grad=True) for x in strides]

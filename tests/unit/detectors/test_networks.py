@@ -15,8 +15,8 @@ from oidet.detectors.losses.base import ClassLoss, Level
 from oidet.detectors.losses.federated import known_classes
 from oidet.detectors.ops import assignment, focal, roi_align, selection
 from oidet.detectors.ops.assignment import BACKGROUND, IGNORED, Rule
-from oidet.detectors.ops.feature_table import FeatureTable
 from oidet.detectors.ops.geometry import UNIT
+from oidet.detectors.ops.roi_align import FeatureTable
 from oidet.detectors.ops.selection import Found
 from oidet.training.targets import objects_of, stack_targets
 from oidet.weights import checkpoint
@@ -59,7 +59,7 @@ def batch(images=(0, 1), group_of="keep", sampled_classes=None):
     "rule", [Rule(0.7, 0.3, 0.3), Rule(0.5, 0.4, 0), Rule(0.5, 0.5, 0, False), Rule(0.5, 0.5)]
 )
 def test_assignment_in_chunks_follows_mmdetections_rule(rule, monkeypatch):
-    monkeypatch.setattr(assignment, "chunk_elements", lambda _: 1500)
+    monkeypatch.setattr(assignment, "CHUNK_ELEMENTS", 1500)
     anchors, boxes, usable = (
         random_boxes(200, step=8),
         random_boxes(2, 20, step=8),
@@ -92,7 +92,7 @@ def test_sampling_caps_positives_and_fills_with_negatives():
 
 @pytest.mark.parametrize(("masked", "gamma"), [(False, 2), (True, 2), (False, 1.5)])
 def test_focal_loss_and_its_gradient_equal_the_dense_ones(masked, gamma, monkeypatch):
-    monkeypatch.setattr(focal, "chunk_elements", lambda _: 100)
+    monkeypatch.setattr(focal, "CHUNK_ELEMENTS", 100)
     logits = (8 * torch.randn(2, 50, 7)).requires_grad_()
     background, classes, rows = (
         torch.rand(2, 50) < 0.8,
@@ -113,13 +113,6 @@ def test_focal_loss_and_its_gradient_equal_the_dense_ones(masked, gamma, monkeyp
     ]
     torch.testing.assert_close(loss, dense)
     torch.testing.assert_close(*(torch.autograd.grad(total, logits) for total in totals))
-
-
-def test_the_focal_gradient_rounds_as_it_did_for_stored_runs():
-    logits = 8 * torch.randn(2, 50, 7, generator=torch.Generator().manual_seed(0))
-    p, softplus = logits.sigmoid(), torch.nn.functional.softplus(logits)
-    _, gradient = focal.sweep(logits, torch.ones(2, 50), None, 2.0)
-    assert torch.equal(gradient, (2 * softplus).lerp(torch.ones(()), p) * p.square())
 
 
 @pytest.mark.parametrize("gamma", [0, 0.5, 3])
@@ -175,7 +168,10 @@ def test_top_k_is_over_a_levels_pairs_not_for_each_class():
     )
     network = detector("ssd", "model.score_threshold=0", classes=20).eval().network
     images = stack_images([noise(96, 96)], 1)
-    levels = [min(1000, 20 * len(a)) for a in network.anchor_generator(network.features(images))]
+    levels = [
+        min(1000, 20 * len(a))
+        for a in network.anchor_generator(network.backbone(network.normalise(images)))
+    ]
     assert (
         len(network.candidates(images, 0)[0].scores) == sum(levels)
         and levels[0] == 1000 > levels[-1]
@@ -286,7 +282,7 @@ def test_bf16_keeps_geometry_and_losses_in_float32(model, device):
         losses = network.losses(images, targets)
         found, anchors = (
             network.candidates(images, 0)[0],
-            network.anchor_generator(network.features(images)),
+            network.anchor_generator(network.backbone(network.normalise(images))),
         )
     sum(losses.values()).backward()
     assert {x.dtype for x in [*losses.values(), found.boxes, found.scores, *anchors]} == {

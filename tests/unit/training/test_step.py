@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 
 import oidet
 from oidet.detectors.inputs import Targets, stack_images
-from oidet.detectors.ops.convolution import class_logits
+from oidet.detectors.networks.retinanet import class_logits
 from oidet.training import passes
 from oidet.training.compiling import Compiled
 from oidet.training.module import DetectionModule
@@ -202,15 +202,13 @@ def test_a_shared_pass_needs_a_third_of_the_operations_in_the_published_recipe(m
     assert together < alone / 3
 
 
-@pytest.mark.parametrize(("columns", "channels"), [(None, 24), (torch.tensor([4, 0, 2]), 96)])
-def test_class_channels_are_padded_on_a_gpu(columns, channels, as_on_a_gpu):
+def test_chosen_class_channels_are_padded_and_equal_the_layers_own():
     layer, x = torch.nn.Conv2d(4, 15, 3, padding=1), torch.randn(2, 4, 5, 6)
     x = x.contiguous(memory_format=torch.channels_last)
-    plain = class_logits(layer, x, 3, columns)
-    as_on_a_gpu()
-    padded = class_logits(layer, x, 3, columns)
-    torch.testing.assert_close(padded, plain)
-    assert 3 * padded.stride(1) == channels
+    columns = torch.tensor([4, 0, 2])
+    chosen = class_logits(layer, x, 3, columns)
+    torch.testing.assert_close(chosen, class_logits(layer, x, 3, None)[..., columns])
+    assert chosen.stride(1) == 32
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from oidet.config.compose import settings_of
 from oidet.config.evaluation import adopt_dataset
 from oidet.config.files import CONF
 from oidet.data.layouts.open_images import google_files
+from oidet.detectors import pretrained
 from oidet.downloading import open_images
 from oidet.parts import describe, own_parts
 from oidet.weights import checkpoint, mmdetection, published
@@ -76,7 +77,8 @@ def served(small, tmp_path, monkeypatch):
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     monkeypatch.setitem(published.RELEASES, NAME, published.RELEASES[NAME]._replace(file=file.name))
     monkeypatch.setattr(open_images, "KNOWN", {})  # the toy class list has not Google's MD5
-    monkeypatch.setattr(published, "Fetcher", partial(published.Fetcher, retries=1, backoff=0))
+    for module in (published, pretrained):
+        monkeypatch.setattr(module, "Fetcher", partial(module.Fetcher, retries=1, backoff=0))
     monkeypatch.setenv("OIDET_MIRROR", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("OIDET_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")

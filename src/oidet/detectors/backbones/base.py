@@ -1,18 +1,18 @@
 """The interface of a backbone."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from oidet.detectors.base import ModelPart
 from oidet.detectors.inputs import MEAN, STD
-from oidet.parts import Part
 
 BACKBONES = "oidet.detectors.backbones"
 OWN_WEIGHTS = "pretrained"
 
 
-class Backbone(Part, nn.Module, ABC):
+class Backbone(ModelPart):
     """Turns a batch of normalised photos into feature maps, the finest first.
 
     A backbone that can start from `model.backbone_weights` also has a method
@@ -26,13 +26,10 @@ class Backbone(Part, nn.Module, ABC):
     mean: Sequence[float] = MEAN
     std: Sequence[float] = STD
     """How RGB pixels from 0 to 255 are normalised for it."""
-    fixes: Sequence[str] = ()
-    """A network's settings that have no effect with this backbone."""
     plain = False
     """Whether all maps have stride 16, as a vision transformer's do. A pyramid is made of them."""
-    summarises = False
-    """Whether a (B, channels, 1, 1) summary of each photo follows the maps, as a class token."""
 
     @abstractmethod
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        """From (B, 3, H, W) to a (B, channels, H ÷ stride, W ÷ stride) for each map."""
+        """From (B, 3, H, W) to a (B, channels, H ÷ stride, W ÷ stride) for each map. A
+        (B, channels, 1, 1) summary of each photo, such as a class token, may follow the maps."""

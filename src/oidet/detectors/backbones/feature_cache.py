@@ -20,7 +20,8 @@ class FeatureCache:
     runs may share the folder. Nothing is added once the folder holds `limit_gb` gigabytes."""
 
     def __init__(self, folder: Path, limit_gb: float) -> None:
-        self.folder, self.limit_gb, self.full = folder, limit_gb, False
+        self.folder, self.limit_gb = folder, limit_gb
+        self.full = False
 
     @cached_property
     def used(self) -> int:

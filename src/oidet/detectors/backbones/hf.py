@@ -25,23 +25,23 @@ class VisionTransformer(LibraryBackbone):
     `architecture` is what was read from there, which a checkpoint keeps."""
 
     name = "hf"
-    plain = summarises = True
+    plain = True
 
     def __init__(self, source: str, frozen: bool = False, architecture: str | None = None) -> None:
         super().__init__(source, frozen)
         architecture = architecture or json.dumps(_read(f"{hub.PREFIX}{source}"))
         remember(self, architecture=architecture)
-        about, transformers = json.loads(architecture), hub.library()
+        about = json.loads(architecture)
+        transformers = hub.library()
         self.mean, self.std = about["mean"], about["std"]
         self.config = transformers.AutoConfig.for_model(**hub.without_code(about["config"]))
         self.layers_tapped = tapped_layers(self.config.num_hidden_layers)
         self.channels = [self.config.hidden_size] * len(self.layers_tapped)
         self.strides = [PLAIN_STRIDE] * len(self.channels)
         network = transformers.AutoModel.from_config(self.config, **_SAFE)
-        asks = "interpolate_pos_encoding" in signature(network.forward).parameters
-        self.options = {"output_hidden_states": True} | (
-            {"interpolate_pos_encoding": True} if asks else {}
-        )
+        self.options = {"output_hidden_states": True}
+        if "interpolate_pos_encoding" in signature(network.forward).parameters:
+            self.options["interpolate_pos_encoding"] = True
         self.adopt(network)
 
     def maps(self, pixels: Tensor) -> list[Tensor]:

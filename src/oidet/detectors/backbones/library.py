@@ -52,12 +52,14 @@ class LibraryBackbone(Backbone):
         if not self.frozen:
             torch.stack([x.sum() for x in maps]).sum().backward()
             for weight in network.parameters():
-                weight.requires_grad_(weight.grad is not None).grad = None
+                weight.requires_grad_(weight.grad is not None)
+                weight.grad = None
         self.train()
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         if self.frozen and self.network.training:
             self.network.eval()
+        # The cache serves only a CPU, where the backbone would take most of a step's time.
         if not (self.frozen and pixels.is_cpu) or torch.jit.is_tracing():
             return self.maps(pixels)
         # One picture at a time gives the same bits whatever else is in the batch or in the cache.

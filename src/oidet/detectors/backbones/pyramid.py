@@ -1,16 +1,21 @@
 """A feature pyramid (FPN) over any backbone."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool, LastLevelP6P7
 
 from oidet.detectors.backbones.base import BACKBONES, Backbone
-from oidet.detectors.backbones.simple_pyramid import SimplePyramid
 from oidet.errors import InputError
 from oidet.parts import label, named
 from oidet.schema.catalogue import require
+
+STEM = 24
 
 
 class Deepest(NamedTuple):
@@ -27,7 +32,7 @@ class Pyramid(nn.Module):
     """The backbone's maps from stride 2 ** `first_level` on, each with `channels` channels, and
     one coarser level above them. With `p6_p7` there are two, as in RetinaNet."""
 
-    dense_parts = ("levels_and_deepest",)
+    dense_parts = ("forward",)
 
     def __init__(
         self, backbone: Backbone | str, channels: int, first_level: int, *, p6_p7: bool = False
@@ -46,20 +51,30 @@ class Pyramid(nn.Module):
             above = P6P7FromC5(widths[-1], channels) if p6_p7 else LastLevelMaxPool()
             self.fpn = FeaturePyramidNetwork(widths, channels, above)
             xavier(self.fpn)
-        self.strides = [*strides, 2 * strides[-1], *[4 * strides[-1]] * p6_p7]
+        self.strides = [*strides, 2 * strides[-1]]
+        if p6_p7:
+            self.strides.append(4 * strides[-1])
 
-    def forward(self, pixels: Tensor) -> list[Tensor]:
-        return self.levels_and_deepest(pixels)[0]
-
-    def levels_and_deepest(self, pixels: Tensor) -> tuple[list[Tensor], Deepest]:
-        maps = list(self.body(pixels))
-        summary = maps.pop() if self.body.summarises else None
+    def forward(self, pixels: Tensor, maps: list[Tensor] | None = None) -> list[Tensor]:
+        """`maps` is the backbone's output for `pixels`, if the caller has it already."""
+        maps, _ = self._parted(self.body(pixels) if maps is None else maps)
         if self.body.plain:
             levels = self.simple(pixels, maps)
-            levels = self.above(levels, levels, [])[0]
-        else:
-            levels = list(self.fpn({str(i): x for i, x in enumerate(maps[self.used])}).values())
-        return levels, Deepest(maps[-1], self.body.strides[-1], summary)
+            return self.above(levels, levels, [])[0]
+        return list(self.fpn({str(i): x for i, x in enumerate(maps[self.used])}).values())
+
+    def deepest(self, maps: list[Tensor]) -> Deepest:
+        maps, summary = self._parted(maps)
+        return Deepest(maps[-1], self.body.strides[-1], summary)
+
+    def _parted(self, output: list[Tensor]) -> tuple[list[Tensor], Tensor | None]:
+        """The backbone's maps, and its summary if it gives one."""
+        count = len(self.body.strides)
+        if len(output) == count:
+            return list(output), None
+        if len(output) == count + 1 and tuple(output[-1].shape[2:]) == (1, 1):
+            return list(output[:-1]), output[-1]
+        raise InputError(f"{label(self.body)} gives {len(output)} maps, but has {count} strides.")
 
     def _doubling_strides(self, first_level: int) -> list[int]:
         strides = [stride for stride in self.body.strides if stride >= 2**first_level]
@@ -69,6 +84,41 @@ class Pyramid(nn.Module):
                 f"{2**first_level} on, but {label(self.body)} has {list(self.body.strides)}."
             )
         return strides
+
+
+class SimplePyramid(nn.Module):
+    """From maps of stride 16, as a plain vision transformer's, to levels from `finest` to 32.
+
+    The levels are made from that one stride, as in ViTDet (Li, Mao, Girshick and He, 2022). A patch
+    is too coarse to place a small object, so the finer levels also get two convolutions of the
+    picture itself, after ViT-Adapter's spatial prior (Chen et al., 2023).
+    """
+
+    def __init__(self, widths: Sequence[int], channels: int, finest: int) -> None:
+        super().__init__()
+        self.strides = [stride for stride in (4, 8, 16, 32) if stride >= finest]
+        self.laterals = nn.ModuleList(nn.Conv2d(width, channels, 1) for width in widths)
+        self.mixer = _block(channels, channels, 1)
+        self.stem = nn.Sequential(nn.Conv2d(3, STEM, 4, 4), nn.ReLU()) if finest < 16 else None
+        self.details = nn.ModuleList(_block(STEM, channels, s // 4) for s in self.strides[:-2])
+        self.outputs = nn.ModuleList(
+            nn.Conv2d(channels, channels, 3, padding=1) for _ in self.strides
+        )
+
+    def forward(self, pixels: Tensor, maps: list[Tensor]) -> list[Tensor]:
+        x = torch.stack([conv(x) for conv, x in zip(self.laterals, maps, strict=True)]).mean(dim=0)
+        x = x.contiguous(memory_format=torch.channels_last)
+        x = x + self.mixer(x)
+        stem = self.stem(pixels) if self.stem else None
+        details = [detail(stem) for detail in self.details]
+        levels = [y + F.interpolate(x, y.shape[-2:], mode="bilinear") for y in details]
+        levels += [x, F.avg_pool2d(x, 2, ceil_mode=True)]
+        return [conv(level) for conv, level in zip(self.outputs, levels, strict=True)]
+
+
+def _block(before: int, after: int, stride: int) -> nn.Sequential:
+    conv = nn.Conv2d(before, after, 3, stride, padding=1)
+    return nn.Sequential(conv, nn.GroupNorm(math.gcd(after, 8), after), nn.ReLU())
 
 
 class P6P7FromC5(LastLevelP6P7):

@@ -2,13 +2,20 @@
 and which BatchNorm they use, when they are given no weights."""
 
 from torch import Tensor, nn
-from torchvision.models import ResNet, resnet18
+from torch.nn import functional as F
+from torchvision.models import resnet18, resnet50
 from torchvision.models.resnet import BasicBlock
 from torchvision.ops import Conv2dNormActivation
 
 from oidet.detectors.backbones.base import Backbone
-from oidet.detectors.backbones.folding import FixedStatisticsNorm, FoldingBottleneck
 from oidet.detectors.pretrained import load_exactly
+
+
+class FixedStatisticsNorm(nn.BatchNorm2d):
+    """BatchNorm whose scale and shift train while its mean and variance stay."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias)
 
 
 class ResNet50(Backbone):
@@ -16,7 +23,8 @@ class ResNet50(Backbone):
 
     name = "resnet50"
     shares_passes = True
-    channels, strides = (256, 512, 1024, 2048), (4, 8, 16, 32)
+    channels = (256, 512, 1024, 2048)
+    strides = (4, 8, 16, 32)
 
     def __init__(self, frozen: bool = True) -> None:
         super().__init__()
@@ -36,8 +44,7 @@ class ResNet50(Backbone):
         load_exactly(self, {k: v for k, v in weights.items() if not k.startswith("fc.")})
 
     def _layers(self, norm: type[nn.BatchNorm2d]) -> list[tuple[str, nn.Module]]:
-        whole = ResNet(FoldingBottleneck, [3, 4, 6, 3], norm_layer=norm, zero_init_residual=True)
-        return list(whole.named_children())[:-2]
+        return list(resnet50(norm_layer=norm, zero_init_residual=True).named_children())[:-2]
 
 
 class ResNet18(ResNet50):
@@ -62,6 +69,8 @@ class Tiny(ResNet50):
         for stage in range(1, 5):
             before, width = widths[stage - 1 : stage + 1]
             blocks = [Conv2dNormActivation(before, width, stride=2, norm_layer=norm)]
-            blocks += [BasicBlock(width, width, norm_layer=norm)] * (stage in (2, 3))
+            residual = BasicBlock(width, width, norm_layer=norm)  # a seed's weights depend on it
+            if stage in (2, 3):
+                blocks.append(residual)
             layers.append((f"layer{stage}", nn.Sequential(*blocks)))
         return layers

@@ -21,6 +21,7 @@ class VGG16(SSDFeatureExtractorVGG, Backbone):
     channels, strides = (512, 1024, 512, 256, 256, 256), (8, 16, 32, 64, 100, 300)
     std = (1.0, 1.0, 1.0)  # Caffe's VGG expects unscaled pixels
     fixes = ("channels", "first_level", "anchor_scale")
+    """SSD's settings that have no effect with this backbone."""
 
     def __init__(self) -> None:
         with torch.device("meta"):  # VGG's classifier is 120M weights that SSD throws away
@@ -51,8 +52,6 @@ def vgg_key(key: str) -> str:
     _, layer, kind = key.split(".")
     if int(layer) < 23:
         return key
-    return (
-        f"extra.0.{int(layer) - 23}.{kind}"
-        if int(layer) < 30
-        else f"extra.0.7.{int(layer) - 30}.{kind}"
-    )
+    if int(layer) < 30:
+        return f"extra.0.{int(layer) - 23}.{kind}"
+    return f"extra.0.7.{int(layer) - 30}.{kind}"

@@ -1,19 +1,20 @@
 """The interface of a head: Faster R-CNN's second stage, which classifies and refines regions."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from oidet.detectors.backbones.base import Backbone
 from oidet.detectors.backbones.pyramid import Deepest
+from oidet.detectors.base import ModelPart
 from oidet.detectors.losses.base import Assigned, ClassLoss
 from oidet.detectors.ops import roi_align
-from oidet.detectors.ops.feature_table import FeatureTable
 from oidet.detectors.ops.geometry import SCALED, encode
+from oidet.detectors.ops.roi_align import FeatureTable
 from oidet.detectors.ops.sharing import weigh
-from oidet.parts import Part
 
 HEADS = "oidet.detectors.heads"
 
@@ -29,9 +30,11 @@ class Regions(NamedTuple):
     table: FeatureTable | None = None
     """Of the features, if one has been made already."""
     deepest: Deepest | None = None
+    """The backbone's own last map, whose channels are the head's `backbone_channels`."""
 
     def pooled(self) -> Tensor:
         """(N, channels, 7, 7), by RoIAlign."""
+        # On a CPU, torchvision's kernel would make a step of recipe=finetune half as long again.
         if self.boxes.is_cpu and not torch.jit.is_tracing():
             table = self.table or FeatureTable(self.features)
             return roi_align.pool_from_table(table, self.strides, self.boxes)
@@ -63,23 +66,24 @@ class HeadTargets(NamedTuple):
     def is_object(self) -> Tensor:
         return self.assigned.labels > 0
 
-    def class_losses(self, guess: HeadOutput) -> Tensor:
-        logits = guess.logits
+    def class_losses(self, output: HeadOutput) -> Tensor:
+        logits = output.logits
         chosen = logits if self.columns is None else logits.index_select(1, self.columns)
         return self.loss(chosen, self.assigned)
 
-    def own_deltas(self, guess: HeadOutput) -> Tensor:
+    def own_deltas(self, output: HeadOutput) -> Tensor:
         """(N, 4): those of each row's true class."""
         column = delta_column(self.loss, self.assigned.labels)
-        return guess.deltas.take_along_dim(column[:, None, None], dim=1)[:, 0]
+        return output.deltas.take_along_dim(column[:, None, None], dim=1)[:, 0]
 
     def box_losses(
-        self, guess: HeadOutput, penalty: Callable[[Tensor], Tensor] = torch.abs
+        self, output: HeadOutput, penalty: Callable[[Tensor], Tensor] = torch.abs
     ) -> Tensor:
         """(N, 4). Rows without an object may have no area, which must not reach a division."""
-        is_object, unit = self.is_object[:, None], (torch.arange(4, device=self.boxes.device) > 1)
-        boxes, origins = (torch.where(is_object, x, unit) for x in (self.boxes, guess.origins))
-        return penalty(self.own_deltas(guess) - encode(boxes, origins, SCALED)) * is_object
+        is_object = self.is_object[:, None]
+        unit = torch.arange(4, device=self.boxes.device) > 1  # the box (0, 0, 1, 1)
+        boxes, origins = (torch.where(is_object, x, unit) for x in (self.boxes, output.origins))
+        return penalty(self.own_deltas(output) - encode(boxes, origins, SCALED)) * is_object
 
     def mean(self, losses: Tensor) -> Tensor:
         """The sum of the rows' losses, over the number of rows that count."""
@@ -113,14 +117,18 @@ class Predictor(nn.Module):
         return HeadOutput(logits, deltas, origins.reshape(-1, 4))
 
 
-class Head(Part, nn.Module, ABC):
+class Head(ModelPart):
     """The base class of Faster R-CNN's second stage. A subclass writes `build` and `forward`. Its
     constructor takes only its own settings."""
 
-    reads_backbone = False
-    """Whether it needs `Regions.deepest`."""
     backbone_channels: int
-    """Those of `Regions.deepest`. It is set before `build` is called."""
+    """Those of `Regions.deepest`, for `build`."""
+
+    def build_on(
+        self, backbone: Backbone, channels: int, hidden: int, classes: int, loss: ClassLoss
+    ) -> None:
+        self.backbone_channels = backbone.channels[-1]
+        self.build(channels, hidden, classes, loss)
 
     @abstractmethod
     def build(self, channels: int, hidden: int, classes: int, loss: ClassLoss) -> None:
@@ -131,10 +139,10 @@ class Head(Part, nn.Module, ABC):
         """What the predictor gives for `regions.pooled()`, or for features of your own."""
 
     def losses(self, regions: Regions, wanted: HeadTargets) -> dict[str, Tensor]:
-        guess = self(regions)
+        output = self(regions)
         return {
-            "class": wanted.mean(wanted.class_losses(guess)),
-            "box": wanted.mean(wanted.box_losses(guess)),
+            "class": wanted.mean(wanted.class_losses(output)),
+            "box": wanted.mean(wanted.box_losses(output)),
         }
 
 

@@ -22,7 +22,6 @@ class Probe(Head):
     """`dropout` is the share of the probe's inputs that are hidden from it in training."""
 
     name = "probe"
-    reads_backbone = True
 
     def __init__(self, dropout: float = 0.3) -> None:
         super().__init__()
@@ -41,12 +40,13 @@ class Probe(Head):
         """The loss's own columns, such as the background's, come from the two layers. So does one
         logit for all classes, which the probe only shares out among them."""
         assert regions.deepest
-        hidden, classes = self.box_head(regions.pooled()), self.box_predictor.classes
+        classes = self.box_predictor.classes
+        hidden = self.box_head(regions.pooled())
         seen = F.dropout(_described(regions.deepest, regions.boxes), self.dropout, self.training)
-        guess = self.box_predictor(seen, hidden, regions.boxes)
-        shares = guess.logits[:, -classes:].log_softmax(dim=1) + math.log(classes)
+        output = self.box_predictor(seen, hidden, regions.boxes)
+        shares = output.logits[:, -classes:].log_softmax(dim=1) + math.log(classes)
         common = self.objectness(hidden).float()
-        return guess._replace(logits=torch.cat([common[:, :-1], common[:, -1:] + shares], dim=1))
+        return output._replace(logits=torch.cat([common[:, :-1], common[:, -1:] + shares], dim=1))
 
 
 def _described(deepest: Deepest, boxes: Tensor) -> Tensor:

@@ -15,9 +15,8 @@ from torch.nn import functional as F
 from oidet.detectors.heads.base import Head, HeadOutput, HeadTargets, Predictor, Regions
 from oidet.detectors.losses.base import ClassLoss
 from oidet.detectors.ops.deformable_pool import deformable_pool
-from oidet.detectors.ops.feature_table import FeatureTable
 from oidet.detectors.ops.geometry import SCALED, decode, overlaps
-from oidet.detectors.ops.roi_align import SIZE
+from oidet.detectors.ops.roi_align import SIZE, FeatureTable
 
 UNIT = 0.1
 """An offset of 1 is this share of the region's side."""
@@ -42,8 +41,8 @@ class TSD(Head):
         )
         self.predictor, self.sibling = (Predictor(hidden, classes, loss) for _ in range(2))
         self.sibling.start_small(loss.bias)
-        if (bias := self.predictor.cls_score.bias) is not None:
-            bias.data += loss.bias
+        if self.predictor.cls_score.bias is not None:
+            self.predictor.cls_score.bias.data += loss.bias
 
     def forward(self, regions: Regions) -> HeadOutput:
         regions = regions._replace(table=regions.table or FeatureTable(regions.features))
@@ -59,11 +58,11 @@ class TSD(Head):
     def rivalry(
         self, own: HeadOutput, sibling: HeadOutput, wanted: HeadTargets, images: int
     ) -> dict[str, Tensor]:
-        """Both guesses' losses, and the two margins. The probability of a region's label is taken
+        """Both outputs' losses, and the two margins. The probability of a region's label is taken
         as exp(-loss), which it is under softmax, and which exists under any other loss."""
-        classes = [wanted.class_losses(guess) for guess in (own, sibling)]
-        boxes = [wanted.box_losses(guess, _smooth_l1) for guess in (own, sibling)]
-        ious = [_iou(guess, wanted) for guess in (own, sibling)]
+        classes = [wanted.class_losses(output) for output in (own, sibling)]
+        boxes = [wanted.box_losses(output, _smooth_l1) for output in (own, sibling)]
+        ious = [_iou(output, wanted) for output in (own, sibling)]
         # An image without an object enters each margin's mean as one zero, in place of its rows.
         image, is_object = wanted.assigned.image, wanted.is_object
         has_object = image.new_zeros(images).index_add(0, image, is_object.long()) > 0
@@ -99,8 +98,8 @@ def shifted(boxes: Tensor, offsets: Tensor) -> Tensor:
     return boxes + (UNIT * offsets * (boxes[:, 2:] - boxes[:, :2])).repeat(1, 2)
 
 
-def _iou(guess: HeadOutput, wanted: HeadTargets) -> Tensor:
-    refined = decode(wanted.own_deltas(guess), guess.origins, SCALED, None)
+def _iou(output: HeadOutput, wanted: HeadTargets) -> Tensor:
+    refined = decode(wanted.own_deltas(output), output.origins, SCALED, None)
     return overlaps(refined[:, None], wanted.boxes[:, None]).flatten()
 
 
@@ -112,7 +111,8 @@ def _layers(*widths: int) -> nn.Sequential:
     """Linear layers, each followed by a ReLU."""
     layers = nn.Sequential()
     for before, after in pairwise(widths):
-        layers.extend([linear := nn.Linear(before, after), nn.ReLU(inplace=True)])
+        linear = nn.Linear(before, after)
         nn.init.normal_(linear.weight, std=before**-0.5)
         nn.init.zeros_(linear.bias)
+        layers.extend([linear, nn.ReLU(inplace=True)])
     return layers

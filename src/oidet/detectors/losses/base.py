@@ -1,17 +1,17 @@
 """The interface of a class loss."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from oidet.detectors.base import ModelPart
 from oidet.detectors.inputs import Targets
 from oidet.detectors.losses.norcal import NorCal, with_odds
 from oidet.detectors.ops.assignment import IGNORED
 from oidet.detectors.ops.sharing import weigh
-from oidet.parts import Part
 
 LOSSES = "oidet.detectors.losses"
 
@@ -54,7 +54,7 @@ class Level(NamedTuple):
     """(B,) factors on the images' losses, if micro-batches share the pass."""
 
 
-class ClassLoss(Part, nn.Module, ABC):
+class ClassLoss(ModelPart):
     """The base class of a classification loss. It decides how a network learns classes, and how its
     logits become scores. A subclass writes `forward` and `scores`.
 
@@ -80,6 +80,7 @@ class ClassLoss(Part, nn.Module, ABC):
 
     def __init_subclass__(cls) -> None:
         """A parent's shortcuts do not hold for methods that its subclass has replaced."""
+        super().__init_subclass__()
         for method, shortcut in (("forward", "dense"), ("scores", "monotonic")):
             if method in vars(cls) and shortcut not in vars(cls):
                 setattr(cls, shortcut, getattr(ClassLoss, shortcut))
@@ -120,9 +121,8 @@ class ClassLoss(Part, nn.Module, ABC):
         """Call this in `forward` to keep statistics, always of one shape. They are summed over a
         step's micro-batches and devices, and the sum goes to `update`."""
         if self.training and torch.is_grad_enabled():
-            self.counted = statistics.detach().float() + (
-                0 if self.counted is None else self.counted
-            )
+            before = 0 if self.counted is None else self.counted
+            self.counted = before + statistics.detach().float()
 
     def update(self, statistics: Tensor) -> None:
         """Called after each optimiser step. Keep state in buffers, which checkpoints save."""

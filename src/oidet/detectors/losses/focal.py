@@ -16,9 +16,12 @@ from oidet.detectors.ops.sharing import weigh
 
 class Focal(ClassLoss):
     name = "focal"
-    extra_columns, bias, monotonic = 0, -math.log(99), True
+    extra_columns = 0
+    bias = -math.log(99)
+    monotonic = True
     shares_passes = True
-    dense_parts, sweep = ("sweep",), staticmethod(sweep)
+    dense_parts = ("sweep",)
+    sweep = staticmethod(sweep)
 
     def __init__(self, alpha: float = 0.25, gamma: float = 2) -> None:
         super().__init__()

@@ -1,37 +1,36 @@
 """The interface of a network."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import partial
+from abc import abstractmethod
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from oidet.detectors.base import ModelPart
 from oidet.detectors.inputs import Images, InputSize, Targets
 from oidet.detectors.losses.base import LOSSES, ClassLoss
 from oidet.detectors.ops.selection import Found
 from oidet.errors import InputError
-from oidet.parts import Part, label, named
+from oidet.parts import label, named
 
 NETWORKS = "oidet.detectors.networks"
 
 
-class Network(Part, nn.Module, ABC):
+class Network(ModelPart):
     """The base class of a detection architecture. A subclass sets `input_size`, and writes `losses`
     and `candidates`.
 
     The constructor gets the number of classes as `classes`. It may also take `backbone`, `loss`,
     which is None unless one was chosen, and any setting under `model`.
+
+    NorCal needs a method `selector(images)`. It does all that comes before the scores, and returns
+    `candidates` as a function of the threshold, which takes its scores from the loss's
+    `calibrated`. Choosing NorCal's exponent calls that function several times.
     """
 
     input_size: InputSize
     nms_iou: float | None = 0.5
     """The overlap above which detections of a class suppress each other. None is no NMS."""
     max_detections = 100
-    not_exported: str | None = None
-    """What to do instead, if the network cannot be written as ONNX."""
-    calibrates = False
-    """Whether its scores come from its loss's `calibrated`, which NorCal needs."""
 
     @abstractmethod
     def losses(self, images: Images, targets: Targets) -> dict[str, Tensor]:
@@ -49,11 +48,6 @@ class Network(Part, nn.Module, ABC):
         if targets is None:
             return self.candidates(images, score_threshold)
         return self.losses(images, targets)
-
-    def selector(self, images: Images) -> Callable[[float], list[Found]]:
-        """`candidates` as a function of the threshold. Choosing NorCal's exponent calls it several
-        times, so a network may do here, once, all that comes before its scores."""
-        return partial(self.candidates, images)
 
     def class_layers(self) -> list[Any]:
         """The linear or convolutional layers that give the logits, for classifier retraining."""

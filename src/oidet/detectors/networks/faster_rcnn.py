@@ -16,9 +16,8 @@ from oidet.detectors.networks.base import Network, rows_by_class
 from oidet.detectors.networks.rpn import RPN, propose, rpn_losses
 from oidet.detectors.ops.anchors import GridAnchors
 from oidet.detectors.ops.assignment import IGNORED, Rule, assign, sample
-from oidet.detectors.ops.convolution import reroute
-from oidet.detectors.ops.feature_table import FeatureTable
 from oidet.detectors.ops.geometry import SCALED, area, decode, pick
+from oidet.detectors.ops.roi_align import FeatureTable
 from oidet.detectors.ops.selection import Found
 from oidet.detectors.ops.sharing import ALONE, Draws, Sharing
 from oidet.parts import named
@@ -32,7 +31,7 @@ class FasterRCNN(Network):
 
     name = "faster_rcnn"
     shares_passes = True
-    calibrates = True
+    dense_parts = ("_features_and_deepest",)
 
     def __init__(
         self,
@@ -54,21 +53,18 @@ class FasterRCNN(Network):
         super().__init__()
         require("model.", anchor_scale=anchor_scale, hidden=hidden, proposals=proposals)
         require("model.", anchor_samples=anchor_samples, roi_samples=roi_samples)
-        self.classes, self.input_size = classes, InputSize(short_side, long_side)
-        self.anchor_samples, self.proposals, self.roi_samples = (
-            anchor_samples,
-            proposals,
-            roi_samples,
-        )
+        self.classes = classes
+        self.input_size = InputSize(short_side, long_side)
+        self.anchor_samples = anchor_samples
+        self.proposals = proposals
+        self.roi_samples = roi_samples
         self.backbone = Pyramid(backbone, channels, first_level)
         self.normalise = Normalise(self.backbone.body.mean, self.backbone.body.std)
         self.loss: ClassLoss = named(LOSSES, "loss", loss or "softmax")
         second_stage: Head = named(HEADS, "model.head", head)
-        second_stage.backbone_channels = self.backbone.body.channels[-1]
-        second_stage.build(channels, hidden, classes, self.loss)
+        second_stage.build_on(self.backbone.body, channels, hidden, classes, self.loss)
         self.rpn = RPN(channels, GridAnchors.pyramid(self.backbone.strides, [anchor_scale]))
         self.roi_heads = second_stage  # a resumed optimiser knows the weights by their order
-        reroute(self)
 
     @property
     def anchor_generator(self) -> GridAnchors:
@@ -89,19 +85,16 @@ class FasterRCNN(Network):
             for layer, rows in tables.items()
         }
 
-    def features(self, images: Images) -> list[Tensor]:
-        return self.backbone(self.normalise(images))
-
-    def _seen(self, images: Images) -> tuple[list[Tensor], Deepest | None]:
-        if not self.roi_heads.reads_backbone:
-            return self.features(images), None
-        return self.backbone.levels_and_deepest(self.normalise(images))
+    def _features_and_deepest(self, pixels: Tensor) -> tuple[list[Tensor], Deepest]:
+        maps = self.backbone.body(pixels)
+        return self.backbone(pixels, maps), self.backbone.deepest(maps)
 
     def losses(
         self, images: Images, targets: Targets, sharing: Sharing = ALONE
     ) -> dict[str, Tensor]:
-        features, deepest = self._seen(images)
-        table, draws = FeatureTable(features), Draws(sharing, images.pixels.device)
+        features, deepest = self._features_and_deepest(self.normalise(images))
+        table = FeatureTable(features)
+        draws = Draws(sharing, images.pixels.device)
         inside = self.anchor_generator.inside(features, images.sizes, self.input_size.pad_to)
         losses = rpn_losses(self.rpn, table, inside, targets, self.anchor_samples, sharing, draws)
 
@@ -125,10 +118,10 @@ class FasterRCNN(Network):
         return self.selector(images)(score_threshold)
 
     def selector(self, images: Images) -> Callable[[float], list[Found]]:
-        features, deepest = self._seen(images)
+        features, deepest = self._features_and_deepest(self.normalise(images))
         rois = propose(self.rpn, features, images.sizes, self.proposals, self.proposals)
-        guess = self.roi_heads(Regions(features, self.backbone.strides[:-1], rois, None, deepest))
-        logits, deltas, origins = (x.reshape(len(rois), -1, *x.shape[1:]) for x in guess)
+        output = self.roi_heads(Regions(features, self.backbone.strides[:-1], rois, None, deepest))
+        logits, deltas, origins = (x.reshape(len(rois), -1, *x.shape[1:]) for x in output)
 
         def select(score_threshold: float) -> list[Found]:
             scores = self.loss.calibrated(logits)

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn import functional as F
 from torchvision.models.detection.retinanet import RetinaNetHead
 
 from oidet.detectors.backbones.base import Backbone
@@ -14,9 +16,7 @@ from oidet.detectors.losses.base import ClassLoss, Level
 from oidet.detectors.networks.base import Network, convolutional_loss, rows_by_class
 from oidet.detectors.ops.anchors import GridAnchors
 from oidet.detectors.ops.assignment import Rule, assign
-from oidet.detectors.ops.convolution import class_logits, reroute
-from oidet.detectors.ops.geometry import UNIT, by_anchor, encode
-from oidet.detectors.ops.rows import true_rows
+from oidet.detectors.ops.geometry import UNIT, by_anchor, encode, true_rows
 from oidet.detectors.ops.selection import Found, above_threshold, best_pairs
 from oidet.detectors.ops.sharing import ALONE, Sharing, weigh
 from oidet.schema.catalogue import require
@@ -30,7 +30,6 @@ class RetinaNet(Network):
     name = "retinanet"
     shares_passes = True
     dense_parts = ("_towers",)
-    calibrates = True
 
     def __init__(
         self,
@@ -58,7 +57,6 @@ class RetinaNet(Network):
         nn.init.constant_(self.head.classification_head.cls_logits.bias, self.loss.bias)
         for head in self.head.children():
             head.conv = head.conv[:head_convs]
-        reroute(self)
 
     def class_layers(self) -> list[Any]:
         return [self.head.classification_head.cls_logits]
@@ -67,13 +65,10 @@ class RetinaNet(Network):
         rows = torch.arange(self.shapes * (classes + self.loss.extra_columns)).view(self.shapes, -1)
         return {"head.classification_head.cls_logits": rows_by_class(rows.T, classes)}
 
-    def features(self, images: Images) -> list[Tensor]:
-        return self.backbone(self.normalise(images))
-
     def losses(
         self, images: Images, targets: Targets, sharing: Sharing = ALONE
     ) -> dict[str, Tensor]:
-        features = self.features(images)
+        features = self.backbone(self.normalise(images))
         grids = self.anchor_generator(features)
         inside = self.anchor_generator.inside(features, images.sizes, self.input_size.pad_to)
         matched = assign(torch.cat(grids), inside, targets, RULE)
@@ -82,7 +77,8 @@ class RetinaNet(Network):
         counts = (matched >= 0).sum(dim=1).clamp(min=1)
         weights, positives = sharing.weights(counts), counts.sum()
 
-        levels, parts, columns = [], [], self.loss.columns(targets)
+        columns = self.loss.columns(targets)
+        levels, parts = [], []
         for feature, anchors, box, rows in zip(features, grids, by_level, foregrounds, strict=True):
             logits, deltas = self._outputs(feature, columns)
             levels.append(Level(logits, box, rows, weights))
@@ -100,14 +96,16 @@ class RetinaNet(Network):
         return self.selector(images)(score_threshold)
 
     def selector(self, images: Images) -> Callable[[float], list[Found]]:
-        features, loss = self.features(images), self.loss
+        features = self.backbone(self.normalise(images))
+        loss = self.loss
         outputs = [
             (*self._outputs(x), anchors)
             for x, anchors in zip(features, self.anchor_generator(features), strict=True)
         ]
 
         def select(score_threshold: float) -> list[Found]:
-            levels, by_logit = [], loss.monotonic and not loss.norcal
+            by_logit = loss.monotonic and not loss.norcal
+            levels = []
             for logits, deltas, anchors in outputs:
                 ranked = logits if by_logit else loss.calibrated(logits.float())
                 best = best_pairs(ranked, deltas, anchors, UNIT, images.sizes)
@@ -126,3 +124,16 @@ class RetinaNet(Network):
         """All of the head but its layer for the logits, whose width may change with each batch."""
         classes, boxes = self.head.classification_head, self.head.regression_head
         return classes.conv(feature), boxes.bbox_reg(boxes.conv(feature))
+
+
+def class_logits(layer: Any, x: Tensor, shapes: int, columns: Tensor | None) -> Tensor:
+    """(B, anchors, columns) from a convolution that has all columns for each of a cell's `shapes`
+    of anchors. Only the chosen `columns` are computed. None is all."""
+    width = layer.out_channels // shapes
+    if columns is None:
+        return by_anchor(layer(x), width)
+    # cuDNN plans anew for each number of channels, and the choice changes with every batch.
+    padded = F.pad(columns, (0, -len(columns) % 32))
+    rows = torch.arange(shapes * width, device=x.device).view(shapes, width)[:, padded].flatten()
+    chosen = {name: weight.index_select(0, rows) for name, weight in layer.named_parameters()}
+    return by_anchor(functional_call(layer, chosen, x), len(padded))[..., : len(columns)]

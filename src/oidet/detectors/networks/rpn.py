@@ -10,8 +10,8 @@ from torchvision.ops import nms
 from oidet.detectors.inputs import Targets
 from oidet.detectors.ops.anchors import GridAnchors
 from oidet.detectors.ops.assignment import BACKGROUND, IGNORED, Rule, assign, sample
-from oidet.detectors.ops.feature_table import FeatureTable
 from oidet.detectors.ops.geometry import UNIT, area, by_anchor, decode, encode, pick
+from oidet.detectors.ops.roi_align import FeatureTable
 from oidet.detectors.ops.selection import top
 from oidet.detectors.ops.sharing import Draws, Sharing, weigh
 
@@ -22,47 +22,28 @@ NMS_IOU = 0.7
 class RPN(nn.Module):
     def __init__(self, channels: int, anchors: GridAnchors) -> None:
         super().__init__()
-        self.anchor_generator, self.head = anchors, RPNHead(channels, anchors.counts[0])
+        self.anchor_generator = anchors
+        self.head = RPNHead(channels, anchors.counts[0])
 
 
 @torch.no_grad()
 def propose(rpn: RPN, features: list[Tensor], sizes: Tensor, per_level: int, keep: int) -> Tensor:
     """(B, at most `keep`, 4) proposals, padded with boxes that have no area."""
-    levels = []
+    boxes, scores = [], []
     for logits, deltas, anchors in zip(
         *rpn.head(features), rpn.anchor_generator(features), strict=True
     ):
-        scores, best = top(by_anchor(logits, 1)[..., 0].float(), per_level)
-        boxes = decode(pick(by_anchor(deltas, 4), best), anchors[best], UNIT, sizes[:, None])
-        levels.append((boxes, scores.masked_fill(area(boxes) <= 0, -torch.inf)))
-    suppress = _level_by_level if sizes.is_cpu or torch.jit.is_tracing() else _all_levels_at_once
-    proposals = suppress(levels, sizes, keep)
-    return proposals[0][None] if len(proposals) == 1 else pad_sequence(proposals, batch_first=True)
-
-
-def _level_by_level(levels: list[tuple[Tensor, Tensor]], sizes: Tensor, keep: int) -> list[Tensor]:
-    """Each image's best boxes after NMS within each level, whose cost on a CPU is quadratic."""
-    proposals = []
-    for image in range(len(sizes)):
-        kept = [nms(boxes[image], scores[image], NMS_IOU) for boxes, scores in levels]
-        boxes, scores = (
-            torch.cat([level[part][image][rows] for level, rows in zip(levels, kept, strict=True)])
-            for part in (0, 1)
-        )
-        proposals.append(boxes[top(scores, keep)[1]])
-    return proposals
-
-
-def _all_levels_at_once(
-    levels: list[tuple[Tensor, Tensor]], sizes: Tensor, keep: int
-) -> list[Tensor]:
-    """The same with one NMS for each image, since the host waits for each. The levels are moved
-    apart, so that their boxes cannot overlap."""
-    boxes, scores = (torch.cat(column, dim=1) for column in zip(*levels, strict=True))
+        score, best = top(by_anchor(logits, 1)[..., 0].float(), per_level)
+        box = decode(pick(by_anchor(deltas, 4), best), anchors[best], UNIT, sizes[:, None])
+        boxes.append(box)
+        scores.append(score.masked_fill(area(box) <= 0, -torch.inf))
+    # Boxes suppress each other only within a level. The host waits for every NMS, so the levels
+    # are moved apart, and one NMS serves an image.
     gap = sizes.max()
-    apart = torch.cat([own + number * gap for number, (own, _) in enumerate(levels)], dim=1)
-    images = zip(boxes, apart, scores, strict=True)
-    return [own[nms(moved, score, NMS_IOU)[:keep]] for own, moved, score in images]
+    apart = [box + level * gap for level, box in enumerate(boxes)]
+    images = zip(*(torch.cat(x, dim=1).unbind() for x in (boxes, apart, scores)), strict=True)
+    proposals = [box[nms(moved, score, NMS_IOU)[:keep]] for box, moved, score in images]
+    return proposals[0][None] if len(proposals) == 1 else pad_sequence(proposals, batch_first=True)
 
 
 def rpn_losses(

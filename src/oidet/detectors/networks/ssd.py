@@ -1,5 +1,6 @@
 """SSD on torchvision's head, with MMDetection's anchor sizes and its top-k for each level."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from oidet.detectors.losses.base import Assigned, ClassLoss
 from oidet.detectors.networks.base import Network, convolutional_loss, rows_by_class
 from oidet.detectors.ops.anchors import GridAnchors
 from oidet.detectors.ops.assignment import BACKGROUND, IGNORED, Rule, assign
-from oidet.detectors.ops.convolution import class_logits, reroute
 from oidet.detectors.ops.geometry import SCALED, by_anchor, encode
 from oidet.detectors.ops.selection import Found, above_threshold, best_pairs
 from oidet.detectors.ops.sharing import ALONE, Sharing, weigh
@@ -32,7 +32,6 @@ class SSD(Network):
 
     name = "ssd"
     shares_passes = True
-    calibrates = True
     nms_iou, max_detections = 0.45, 200
 
     def __init__(
@@ -48,10 +47,8 @@ class SSD(Network):
     ) -> None:
         super().__init__()
         require("model.", anchor_scale=anchor_scale)
-        body, loss = (
-            named(BACKBONES, "model.backbone", backbone),
-            convolutional_loss(loss or "softmax"),
-        )
+        body = named(BACKBONES, "model.backbone", backbone)
+        loss = convolutional_loss(loss or "softmax")
         if loss.extra_targets:
             raise InputError(
                 f"loss={label(loss)} is for model=faster_rcnn and model=retinanet only."
@@ -67,13 +64,14 @@ class SSD(Network):
             strides = self.backbone.strides
             sizes = [anchor_scale * stride for stride in (*strides, 2 * strides[-1])]
             widths, ratios = [channels] * len(strides), [[2]] * len(strides)
-        self.input_size, self.loss = InputSize(short_side, pad_to=1), loss
+        self.input_size = InputSize(short_side, pad_to=1)
+        self.loss = loss
         self.normalise = Normalise(body.mean, body.std)
         self.anchor_generator = GridAnchors.default_boxes(self.backbone.strides, sizes, ratios)
-        self.head = SSDHead(widths, self.anchor_generator.counts, classes + loss.extra_columns)
+        self.columns = classes + loss.extra_columns
+        self.head = SSDHead(widths, self.anchor_generator.counts, self.columns)
         for conv in self.head.classification_head.module_list:
             nn.init.constant_(conv.bias, loss.bias)
-        reroute(self)
 
     def class_layers(self) -> list[Any]:
         return list(self.head.classification_head.module_list)
@@ -87,13 +85,10 @@ class SSD(Network):
             for level, shapes in enumerate(self.anchor_generator.counts)
         }
 
-    def features(self, images: Images) -> list[Tensor]:
-        return self.backbone(self.normalise(images))
-
     def losses(
         self, images: Images, targets: Targets, sharing: Sharing = ALONE
     ) -> dict[str, Tensor]:
-        features = self.features(images)
+        features = self.backbone(self.normalise(images))
         anchors = torch.cat(self.anchor_generator(features))
         logits, deltas = (torch.cat(x, dim=1).flatten(0, 1) for x in self._outputs(features))
         box = assign(anchors, None, targets, RULE)
@@ -104,11 +99,9 @@ class SSD(Network):
             hard = background & (rank < NEGATIVES_PER_POSITIVE * positives)
 
         box = box.masked_fill(background & ~hard, IGNORED)
-        # To pick out the rows that count, a GPU would make the host wait. There all are kept.
-        rows = (box != IGNORED).flatten().nonzero()[:, 0] if box.is_cpu else None
-        assigned, anchors = Assigned.of(box, targets, rows), anchors.repeat(len(box), 1)
-        if rows is not None:
-            logits, deltas, anchors = (x.index_select(0, rows) for x in (logits, deltas, anchors))
+        # Ignored rows stay, since dropping them would make the host wait for the device.
+        assigned = Assigned.of(box, targets)
+        anchors = anchors.repeat(len(box), 1)
         is_object = (assigned.labels > 0)[:, None]
         boxes = torch.where(is_object, targets.boxes[assigned.image, assigned.box], anchors)
         error = F.smooth_l1_loss(deltas.float(), encode(boxes, anchors, SCALED), reduction="none")
@@ -121,19 +114,25 @@ class SSD(Network):
         return {k: weigh(x, weights, assigned.image).sum() / normaliser for k, x in losses.items()}
 
     def candidates(self, images: Images, score_threshold: float) -> list[Found]:
-        features = self.features(images)
-        outputs = zip(*self._outputs(features), self.anchor_generator(features), strict=True)
-        levels = [
-            best_pairs(self.loss.calibrated(logits.float()), deltas, anchors, SCALED, images.sizes)
-            for logits, deltas, anchors in outputs
-        ]
-        return above_threshold(levels, score_threshold)
+        return self.selector(images)(score_threshold)
+
+    def selector(self, images: Images) -> Callable[[float], list[Found]]:
+        features = self.backbone(self.normalise(images))
+        outputs = list(zip(*self._outputs(features), self.anchor_generator(features), strict=True))
+
+        def select(score_threshold: float) -> list[Found]:
+            levels = []
+            for logits, deltas, anchors in outputs:
+                scores = self.loss.calibrated(logits.float())
+                levels.append(best_pairs(scores, deltas, anchors, SCALED, images.sizes))
+            return above_threshold(levels, score_threshold)
+
+        return select
 
     def _outputs(self, features: list[Tensor]) -> list[list[Tensor]]:
         """Logits and box deltas, each by level."""
         classes, boxes = (head.module_list for head in self.head.children())
-        counts = self.anchor_generator.counts
         return [
-            [class_logits(*level) for level in zip(classes, features, counts, strict=True)],
+            [by_anchor(conv(x), self.columns) for conv, x in zip(classes, features, strict=True)],
             [by_anchor(conv(x), 4) for conv, x in zip(boxes, features, strict=True)],
         ]

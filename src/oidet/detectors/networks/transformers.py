@@ -53,7 +53,6 @@ class Transformers(Network):
 
     name = "transformers"
     nms_iou = None
-    not_exported = "`--out FILE.ckpt` writes a light checkpoint, which oidet can load."
 
     def __init__(
         self,
@@ -66,14 +65,15 @@ class Transformers(Network):
         architecture: str | None = None,
     ) -> None:
         super().__init__()
-        own = (
-            Architecture.from_text(architecture)
-            if architecture
-            else Architecture.read(str(weights))
-        )
+        if architecture:
+            own = Architecture.from_text(architecture)
+        else:
+            own = Architecture.read(str(weights))
         remember(self, architecture=own.to_text())
         kind = own.config["model_type"]
-        self.classes, self.masked, self.softmax = classes, kind in MASKED, kind == "detr"
+        self.classes = classes
+        self.masked = kind in MASKED
+        self.softmax = kind == "detr"
         side = own.short_side if short_side is None else short_side
         if long_side is None and own.long_side:
             long_side = round(own.long_side * side / own.short_side)

@@ -9,6 +9,8 @@ from oidet.detectors.inputs import Targets
 from oidet.detectors.ops.geometry import area, intersections, overlaps
 
 BACKGROUND, IGNORED = -1, -2
+CHUNK_ELEMENTS = 1 << 25
+"""The size of temporaries: bounded, but worth a kernel launch."""
 
 
 class Rule(NamedTuple):
@@ -27,11 +29,6 @@ class Sample(NamedTuple):
     """Their box, `BACKGROUND`, or `IGNORED` where there were too few to choose from."""
 
 
-def chunk_elements(device: torch.device) -> int:
-    """The size of temporaries: within the cache on a CPU, and worth a kernel launch on a GPU."""
-    return 1 << 19 if device.type == "cpu" else 1 << 25
-
-
 @torch.no_grad()
 def assign(anchors: Tensor, usable: Tensor | None, targets: Targets, rule: Rule) -> Tensor:
     """(B, A): each anchor's box, `BACKGROUND` or `IGNORED`, by MMDetection's rules.
@@ -43,7 +40,7 @@ def assign(anchors: Tensor, usable: Tensor | None, targets: Targets, rule: Rule)
     best = anchors.new_zeros(images, count)
     nearest = torch.zeros_like(best, dtype=torch.long)
     low_quality = torch.zeros_like(best)
-    step = max(1, chunk_elements(anchors.device) // (images * count))
+    step = max(1, CHUNK_ELEMENTS // (images * count))
     for start in range(0, targets.boxes.shape[1], step):
         iou = overlaps(targets.boxes[:, start : start + step], anchors)
         if usable is not None:
@@ -60,8 +57,9 @@ def assign(anchors: Tensor, usable: Tensor | None, targets: Targets, rule: Rule)
             else:
                 low_quality.scatter_reduce_(1, first[..., 0], claim[..., 0], "amax")
     background = best < rule.neg_iou
-    for region in targets.regions.split(step, dim=1) if targets.regions.shape[1] else ():
-        background &= intersections(region, anchors).amax(dim=1) < 0.5 * area(anchors)
+    for start in range(0, targets.regions.shape[1], step):
+        regions = targets.regions[:, start : start + step]
+        background &= intersections(regions, anchors).amax(dim=1) < 0.5 * area(anchors)
     if usable is not None:
         background &= usable
     box = torch.where(best >= rule.pos_iou, nearest, torch.where(background, BACKGROUND, IGNORED))

@@ -7,15 +7,17 @@ chunk of bins at a time, and made again on the way back.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from oidet.detectors.ops.feature_table import FeatureTable
-from oidet.detectors.ops.roi_align import SIZE, levels_of, sum_bags
+from oidet.detectors.ops.roi_align import SIZE, FeatureTable, levels_of, sum_bags
 
 SAMPLES = 4
+CHUNK = 512 * SIZE**2
+"""Bins. A GPU waits once for each chunk."""
 
 
 class Bins(NamedTuple):
@@ -90,8 +92,11 @@ def _line_by_line(rows: Tensor, bins: Bins) -> Tensor:
 
 class _InChunks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, *bins: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, *bins)
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def forward(rows: Tensor, *bins: Tensor) -> Tensor:
         pooled = rows.new_empty(len(bins[0]), rows.shape[1])
         for part, chunk in _chunks(Bins(*bins)):
             pooled[part] = sum_bags(rows.detach(), *chunk.terms(), len(chunk.start))
@@ -103,11 +108,10 @@ class _InChunks(torch.autograd.Function):
         to_rows, to_start = torch.zeros_like(rows), torch.empty_like(bins[0])
         for part, chunk in _chunks(Bins(*bins)):
             gradient = gradients[0][part].contiguous()
-            with torch.enable_grad():
-                chunk.start.requires_grad_()
-                index, weight, bag = chunk.terms()
-                pooled = sum_bags(rows, index, weight, bag, len(gradient))
-            to_start[part] = torch.autograd.grad(pooled, chunk.start, gradient)[0]
+            _, backward, (index, weight, bag) = torch.func.vjp(  # type: ignore[misc]
+                partial(_pool_from, rows, chunk), chunk.start, has_aux=True
+            )
+            (to_start[part],) = backward(gradient)
             index, order = index.sort(stable=True)
             touched, place = index.unique_consecutive(return_inverse=True)
             sums = sum_bags(gradient, bag[order], weight[order], place, len(touched))
@@ -115,8 +119,13 @@ class _InChunks(torch.autograd.Function):
         return to_rows, to_start, None, None, None
 
 
+def _pool_from(rows: Tensor, bins: Bins, start: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The bins' sums as a function of where they start, and the terms of those sums."""
+    terms = bins._replace(start=start).terms()
+    return sum_bags(rows, *terms, len(start)), terms
+
+
 def _chunks(bins: Bins) -> Iterator[tuple[slice, Bins]]:
-    step = SIZE**2 * (128 if bins.start.is_cpu else 512)  # a GPU waits once for each chunk
-    for first in range(0, len(bins.start), step):
-        part = slice(first, first + step)
+    for first in range(0, len(bins.start), CHUNK):
+        part = slice(first, first + CHUNK)
         yield part, Bins(*(column[part] for column in bins))

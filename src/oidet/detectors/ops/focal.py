@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from oidet.detectors.ops.assignment import chunk_elements
+from oidet.detectors.ops.assignment import CHUNK_ELEMENTS
 
 
 def sweep(
@@ -59,33 +59,29 @@ def background_slopes(logits: Tensor, background: Tensor, gamma: Tensor) -> Tens
 
 def slope(logits: Tensor, gamma: float | Tensor) -> Tensor:
     """The derivative of a negative's loss."""
-    p = logits.sigmoid()
-    return _slope_over_focus(F.softplus(logits), p, gamma).mul_(p.pow_(gamma))
-
-
-def _slope_over_focus(softplus: Tensor, p: Tensor, gamma: float | Tensor) -> Tensor:
-    """Overwrites `softplus`. Multiplying by the focus first would save an operation, but it rounds
-    otherwise, so runs that earlier versions stored would resume to slightly other weights."""
-    return softplus.mul_(gamma).lerp_(p.new_ones(()), p)
+    return _terms(logits, None, gamma)[1]
 
 
 def _terms(logits: Tensor, classes: Tensor | None, gamma: float | Tensor) -> tuple[Tensor, Tensor]:
     """Each anchor's loss, and each logit's `slope`. With p = sigmoid(x), a negative costs
-    p ** gamma × softplus(x)."""
+    p ** gamma × softplus(x), whose derivative is gamma × that × (1 - p) + p ** gamma × p."""
     x = logits.float()
     p = x.sigmoid()
     focus = p.pow(gamma) if classes is None else p.pow(gamma).mul_(classes[:, None])
-    softplus = F.softplus(x)
-    losses = (softplus * focus).sum(dim=2)
-    return losses, _slope_over_focus(softplus, p, gamma).mul_(focus)
+    losses = F.softplus(x).mul_(focus)
+    return losses.sum(dim=-1), losses.mul_(gamma).lerp_(focus, p)
 
 
 class _KnownGradient(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, loss: Tensor, gradient: Tensor, foreground: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
+        _, _, gradient, foreground = inputs
         ctx.save_for_backward(gradient, foreground)
+
+    @staticmethod
+    def forward(
+        logits: Tensor, loss: Tensor, gradient: Tensor, foreground: Tensor
+    ) -> tuple[Tensor, Tensor]:
         return loss.clone(), logits.flatten(0, 1)[foreground].float()
 
     @staticmethod
@@ -98,5 +94,5 @@ class _KnownGradient(torch.autograd.Function):
 
 def _chunks(logits: Tensor) -> Iterator[slice]:
     images, anchors, classes = logits.shape
-    step = max(1, chunk_elements(logits.device) // (images * classes))
+    step = max(1, CHUNK_ELEMENTS // (images * classes))
     return (slice(start, start + step) for start in range(0, anchors, step))

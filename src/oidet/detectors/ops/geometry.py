@@ -1,6 +1,7 @@
-"""Box arithmetic on tensors with any leading dimensions, in float32."""
+"""Box arithmetic in float32, and picking rows, on tensors with any leading dimensions."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -55,6 +56,18 @@ def overlaps(boxes: Tensor, others: Tensor) -> Tensor:
 def pick(rows: Tensor, index: Tensor) -> Tensor:
     """(B, N, D) and (B, K) give (B, K, D). A negative index picks row 0."""
     return rows.gather(1, index.clamp(min=0)[..., None].expand(-1, -1, rows.shape[-1]))
+
+
+def true_rows(masks: Sequence[Tensor]) -> list[Tensor]:
+    """Where each flattened mask is true. The host must wait until the device has counted, and here
+    one wait serves all masks."""
+    if masks[0].is_mps or torch.jit.is_tracing():  # Apple's GPUs and ONNX lack `nonzero_static`
+        return [mask.flatten().nonzero()[:, 0] for mask in masks]
+    counts = torch.stack([mask.sum() for mask in masks]).tolist()
+    return [
+        mask.flatten().nonzero_static(size=count)[:, 0]
+        for mask, count in zip(masks, counts, strict=True)
+    ]
 
 
 def by_anchor(output: Tensor, width: int) -> Tensor:

@@ -1,5 +1,7 @@
 """RoIAlign with the half-pixel shift and adaptive sampling, over the levels of a pyramid."""
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -7,11 +9,40 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import roi_align
 
-from oidet.detectors.ops.feature_table import FeatureTable
-from oidet.detectors.ops.geometry import area
-from oidet.detectors.ops.rows import true_rows
+from oidet.detectors.ops.geometry import area, true_rows
 
 SIZE = 7
+
+
+class FeatureTable:
+    """A pyramid with a row for each cell, so that sparse reads span all its levels."""
+
+    def __init__(self, features: Sequence[Tensor]) -> None:
+        levels = [feature.permute(0, 2, 3, 1).flatten(1, 2) for feature in features]
+        starts = [0, *accumulate(level.shape[1] for level in levels)]
+        self.features = features
+        self.cells = starts[-1]
+        self.rows = torch.cat(levels, dim=1).flatten(0, 1)
+        """(B × cells, channels), in the order image, level, row, column."""
+        layout = [starts[:-1], *zip(*(feature.shape[-2:] for feature in features), strict=True)]
+        if torch.jit.is_tracing():  # sizes are then tensors, which keep the graph's sizes open
+            on_device = torch.stack([torch.stack([x + 0 * self.cells for x in r]) for r in layout])
+        else:
+            on_device = torch.tensor(layout).to(self.rows.device, non_blocking=True)
+        self.starts, self.heights, self.widths = on_device
+
+    def patches(self, cell: Tensor) -> Tensor:
+        """The zero-padded 3 × 3 around each of (B, N) cells, as (B, N, 9 × channels)."""
+        level = torch.bucketize(cell, self.starts, right=True)[..., None] - 1
+        start, height, width = self.starts[level], self.heights[level], self.widths[level]
+        around = torch.arange(9, device=cell.device)
+        y = (cell[..., None] - start) // width + around // 3 - 1
+        x = (cell[..., None] - start) % width + around % 3 - 1
+        inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+        image = torch.arange(len(cell), device=cell.device)[:, None, None]
+        index = image * self.cells + (start + y * width + x) * inside
+        values = self.rows.index_select(0, index.flatten()) * inside.view(-1, 1)
+        return values.view(*cell.shape, -1)
 
 
 def levels_of(boxes: Tensor, strides: list[int]) -> Tensor:
@@ -58,11 +89,8 @@ def pool_from_table(table: FeatureTable, strides: list[int], boxes: Tensor) -> T
 
 def _axis_weights(low: Tensor, high: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
     """Along one axis: each bin's first cell (R, 7), and the weights from there on (R, 7, span)."""
-    low, step, last = (
-        low[:, None, None],
-        ((high - low) / SIZE)[:, None, None],
-        cells[:, None, None] - 1,
-    )
+    step = ((high - low) / SIZE)[:, None, None]
+    low, last = low[:, None, None], cells[:, None, None] - 1
     samples = step.ceil()
     nth = torch.arange(max(1, int(samples.max())))
     share = (nth < samples) / samples.clamp(min=1)
@@ -78,11 +106,13 @@ class _WeightedSums(torch.autograd.Function):
     """out[bins[i]] += weight[i] × rows[index[i]]. The way back is the same sum, transposed."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, index: Tensor, weight: Tensor, bins: Tensor, count: int
-    ) -> Tensor:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        rows, index, weight, bins, _ = inputs
         ctx.save_for_backward(index, weight, bins)
         ctx.rows = len(rows)
+
+    @staticmethod
+    def forward(rows: Tensor, index: Tensor, weight: Tensor, bins: Tensor, count: int) -> Tensor:
         return sum_bags(rows.detach(), index, weight, bins, count)
 
     @staticmethod

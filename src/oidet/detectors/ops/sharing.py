@@ -40,9 +40,9 @@ def weigh(losses: Tensor, weights: Tensor | None, image: Tensor | None = None) -
     """`losses` has a row for each image, or else `image` says whose each row is."""
     if weights is None:
         return losses
-    return losses * (weights if image is None else weights[image]).view(
-        -1, *[1] * (losses.ndim - 1)
-    )
+    if image is not None:
+        weights = weights[image]
+    return losses * weights.view(-1, *[1] * (losses.ndim - 1))
 
 
 class Draws:
@@ -60,7 +60,7 @@ class Draws:
             return torch.rand(box.shape, device=self.device)
         parts = []
         for own, generator in self.sources:
-            extra = true_boxes and true_boxes - own.boxes
+            extra = true_boxes - own.boxes if true_boxes else 0
             part = torch.rand(
                 own.images, box.shape[1] - extra, generator=generator, device=self.device
             )
