@@ -122,10 +122,10 @@ def test_torch_func_gives_the_gradients_that_backward_does(options):
     torch.testing.assert_close(found, {name: x.grad for name, x in weights.items()})
 
 
-def test_a_backbone_whose_maps_and_strides_differ_in_number_is_refused():
+def test_a_backbone_whose_maps_and_channels_differ_in_number_is_refused():
     class Short(Tiny):
         def forward(self, pixels):
             return super().forward(pixels)[:-1]
 
-    with pytest.raises(oidet.InputError, match="gives 3 maps, but has 4 strides"):
+    with pytest.raises(oidet.InputError, match="gives 3 maps, but its `channels` names 4"):
         oidet.Pyramid(Short(), 8, 3)(torch.zeros(1, 3, 64, 64))

@@ -260,6 +260,17 @@ def test_compiling_needs_few_graphs_for_many_shapes_and_leaves_the_network_alone
     assert graphs[0] >= 3 and graphs[1] == graphs[-1] <= 8, graphs
 
 
+def test_faster_rcnn_compiles_its_backbone_and_pyramid_as_one_graph(monkeypatch):
+    backend, compile = CompileCounter(), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda method: compile(method, backend=backend))
+    network = detector("faster_rcnn", "model.frozen=true").network
+    with Compiled(network).in_use():
+        found = outcome(network, micro_batch(0))
+    torch._dynamo.reset()
+    torch.testing.assert_close(found, outcome(copy.deepcopy(network), micro_batch(0)))
+    assert backend.frame_count == 1
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("model", MODELS)
 def test_a_gpu_learns_the_same_when_it_shares_and_compiles_its_passes(model, small):

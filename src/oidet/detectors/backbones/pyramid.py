@@ -69,12 +69,14 @@ class Pyramid(nn.Module):
 
     def _parted(self, output: list[Tensor]) -> tuple[list[Tensor], Tensor | None]:
         """The backbone's maps, and its summary if it gives one."""
-        count = len(self.body.strides)
+        count = len(self.body.channels)
         if len(output) == count:
             return list(output), None
         if len(output) == count + 1 and tuple(output[-1].shape[2:]) == (1, 1):
             return list(output[:-1]), output[-1]
-        raise InputError(f"{label(self.body)} gives {len(output)} maps, but has {count} strides.")
+        raise InputError(
+            f"{label(self.body)} gives {len(output)} maps, but its `channels` names {count}."
+        )
 
     def _doubling_strides(self, first_level: int) -> list[int]:
         strides = [stride for stride in self.body.strides if stride >= 2**first_level]
