@@ -96,7 +96,7 @@ def augmentations(settings: Settings) -> list[Any]:
     return list(steps) if isinstance(steps, list | tuple) else [steps]
 
 
-def holds(settings: Settings, need: Need, key: str = "") -> bool:
+def holds(settings: Settings, need: Need) -> bool:
     match need:
         case Need.TRAINER:
             return settings.command in ("train", "eval")
@@ -131,24 +131,25 @@ def holds(settings: Settings, need: Need, key: str = "") -> bool:
             repeats = all(name in ("flip", "none") for name in names)
             return model_takes(settings, "backbone") and backbone_is_fixed(settings) and repeats
         case Need.FREEZING | Need.BACKBONE_WEIGHTS | Need.PYRAMID:
-            return _holds_for_backbone(settings, need, key)
+            return _holds_for_backbone(settings, need)
 
 
-def _holds_for_backbone(settings: Settings, need: Need, key: str) -> bool:
+def _holds_for_backbone(settings: Settings, need: Need) -> bool:
     if not model_takes(settings, "backbone"):
         return need is Need.FREEZING and settings.part("model") == "transformers"
     own = source_of(settings, "model.backbone") if settings.replaced("model.backbone") else None
     if need is Need.BACKBONE_WEIGHTS:
         loads = own is None or hasattr(kind_of(own), "load_pretrained")
-        return loads and (not settings.get("init_from") or settings.get(key) == "none")
+        return loads and (
+            not settings.get("init_from") or settings.get("model.backbone_weights") == "none"
+        )
     if own is None:
         return settings.part("model.backbone") != "vgg16"
-    if need is Need.FREEZING:
-        return "frozen" in takes(own) and settings.get("model.backbone.frozen") is None
-    return key.removeprefix("model.") not in getattr(kind_of(own), "fixes", ())
+    freezes = "frozen" in takes(own) and settings.get("model.backbone.frozen") is None
+    return freezes or need is Need.PYRAMID
 
 
 def _why_not(settings: Settings, setting: Setting | None) -> str | None:
-    if setting and setting.need and not holds(settings, setting.need, setting.key):
+    if setting and setting.need and not holds(settings, setting.need):
         return f"It applies only {setting.need.value}."
     return None

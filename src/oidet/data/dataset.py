@@ -14,11 +14,11 @@ import numpy as np
 from oidet.annotations import Annotations, as_bytes
 from oidet.classes import Classes
 from oidet.data import cleaning, holdout
+from oidet.data.checks import spelling_problems
 from oidet.data.holdout import HELD_OUT
 from oidet.data.layouts.base import Layout
 from oidet.data.photo_digest import photo_digest
 from oidet.data.photo_source import PhotoSource
-from oidet.data.checks import spelling_problems
 from oidet.data.recognising import LAYOUTS, Recognised, choose_splits, recognise
 from oidet.data.store import Stored, default_cache, open_store
 from oidet.errors import InputError, require_choice, some

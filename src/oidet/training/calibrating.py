@@ -32,7 +32,7 @@ class Calibrating:
         for detector in self.detectors:
             if training or (self.wanted and not detector.training_images):
                 split = data.train_split if training else data.dataset.training()
-                detector.training_images = images_by_class(split, detector)
+                detector.calibrate(detector.norcal, images_by_class(split, detector))
         if self.wanted == AUTO:
             self.sample = TrainingSample(data.dataset, self.detectors[0])
         if self.wanted is not None:

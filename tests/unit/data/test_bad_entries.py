@@ -9,11 +9,11 @@ from exports import boxes_of, coco, expected, photo, problems, voc, voc_text, wr
 
 from oidet.annotations import ABSENT, Annotations
 from oidet.classes import Classes
+from oidet.data.checks import MISFIT, OUTSIDE, SCALED, TURNED, box_problems, photo_problems
 from oidet.data.dataset import Dataset
 from oidet.data.layouts.base import Layout
 from oidet.data.layouts.open_images import google_files, read_tsd_boxes
 from oidet.data.photo_source import WrongSize
-from oidet.data.checks import MISFIT, OUTSIDE, SCALED, TURNED, box_problems, photo_problems
 from oidet.errors import InputError
 from oidet.problem import LEFT_OUT, MEASURED, MERGED, RENAMED
 

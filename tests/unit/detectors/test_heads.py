@@ -106,7 +106,9 @@ def test_every_weight_of_tsd_trains_under_any_loss(loss, small):
     options = (f"dataset.root={small}", "model.head={name:tsd,margin:0.2}", "model.hidden=30")
     module, data = oidet.build(*options, f"loss={loss}", "model.roi_samples=99")
     data.open(module.detector, training=True)
-    batch = data.pipeline.batch(*data.pipeline.load([0, 1]), np.random.default_rng(0))
+    batch = data.training.pipeline.batch(
+        *data.training.pipeline.load([0, 1]), np.random.default_rng(0)
+    )
     sum(module(batch.images, batch.targets).values()).backward()
     head = module.detector.network.roi_heads
     assert head.margin == 0.2

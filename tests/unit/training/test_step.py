@@ -227,7 +227,9 @@ def test_no_tensor_stays_on_the_cpu(options, small, monkeypatch):
     model, *more = options.split()
     module, data = oidet.build(f"dataset.root={small}", f"model={model}", *more)
     data.open(module.detector, training=True)
-    batch = data.pipeline.batch(*data.pipeline.load([0, 1]), np.random.default_rng(0))
+    batch = data.training.pipeline.batch(
+        *data.training.pipeline.load([0, 1]), np.random.default_rng(0)
+    )
     network, mode = module.detector.network, FakeTensorMode(allow_non_fake_inputs=True)
 
     def moved(x):
