@@ -60,7 +60,7 @@ def test_further_settings_act_as_they_would_have_on_the_first_command(small):
 def test_a_saved_method_format_or_schedule_does_not_linger(theirs, refusal):
     voc("other", "other", ["p1", "p2"])
     moved = settings_of("train", [theirs, "dataset.root=other"])
-    assert (moved["dataset.name"], moved["model.backbone"]) == ("auto", "tiny")
+    assert (moved["dataset.name"], moved["recipe.lr"]) == ("auto", 4e-3)
     edit(theirs, lambda x: x["recipe"].update(epochs=12, decay_epochs=[8, 11], decay_span=None))
     assert settings_of("train", [theirs, "recipe.epochs=6"])["recipe.decay_span"] == 12
     edit(theirs, lambda x: x.update(retrain_classifier=0.25))

@@ -149,7 +149,7 @@ def _name_fault(settings: Settings, group: str) -> str | None:
 
 
 def _augmentation_faults(step: Config) -> Iterator[str]:
-    name, setting = step.get("name"), entries("augmentation")[0]
+    name, setting = step.get("name"), entries("recipe.augmentation")[0]
     if not isinstance(name, str) or not setting.accepts(name):
         yield f"An augmentation's name is {name!r}; it must be {setting.allowed}."
         return

@@ -74,4 +74,4 @@ def test_settings_name_them_with_their_arguments(small, refusal):
     assert "`high` of jitter must be at least" in refusal(
         "train", "augmentation=[{name:jitter,low:3}]"
     )
-    assert "choose one of" in refusal("train", "augmentation=[{low:3}]")
+    assert "must be flip, multi_scale, jitter" in refusal("train", "augmentation=[{low:3}]")
