@@ -106,8 +106,8 @@ class Annotations:
     label_value: np.ndarray
     sizes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))
     """Each image's width and height in pixels, as the annotations state them, or NaN. A reader
-    gives 0 where it needed a size and found none, and leaves those boxes in pixels; `Dataset`
-    then measures the photo."""
+    that uses `from_rows` may give 0 where it needed a size and found none, and leave those boxes in
+    pixels; `Dataset` then measures the photo."""
     source_ids: np.ndarray = field(default_factory=lambda: np.zeros(0, bytes))
     """The dataset's own id of each image, as JSON; see `source_id`."""
     box_areas: np.ndarray = field(default_factory=lambda: np.zeros(0))

@@ -23,8 +23,8 @@ def _plan(settings: Settings) -> None:
     announce(settings)
     with alone():
         devices = _take_devices(settings.values["trainer"])
-        job, training = training_job(settings)
-        plan = make_plan(job, training(), devices)
+        job, build_training = training_job(settings)
+        plan = make_plan(job, build_training(), devices)
     print_table(["The plan", ""], plan.facts.items(), left=2)
     notes = [*(f"Note: {x}" for x in plan.cautions), *(f"Obstacle: {x}" for x in plan.obstacles)]
     console().print("\n".join(["", *notes]), soft_wrap=True)

@@ -1,4 +1,4 @@
-"""From settings to the data and the module that train. Nothing past this file sees a setting."""
+"""From settings to the data and the module that train. Nothing in `training/` sees a setting."""
 
 import logging
 import math

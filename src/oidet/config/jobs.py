@@ -61,9 +61,9 @@ def run(settings: Settings) -> Config:
     with job_scope(launch):
         if settings.command == "eval":
             return _evaluate(settings)
-        job, training = training_job(settings)
+        job, build_training = training_job(settings)
         lifeline.hold(launch)
-        return train(job, training())
+        return train(job, build_training())
 
 
 def join(objects: Config | None = None) -> None:

@@ -23,7 +23,7 @@ from oidet.data.recognising import LAYOUTS, Recognised, choose_splits, recognise
 from oidet.data.store import Stored, default_cache, open_store
 from oidet.errors import InputError, require_choice, some
 from oidet.files import write_text
-from oidet.parts import code_digest, describe, label, own_parts, short_name
+from oidet.parts import code_digest, describe, label, own_parts, package_digest, short_name
 from oidet.photos.shards import Shards
 from oidet.problem import summaries
 from oidet.schema.catalogue import require
@@ -224,7 +224,8 @@ class Dataset:
             precision = np.float32 if training else np.float64
             return parsed.changed(box_corners=parsed.box_corners.astype(precision, copy=False))
 
-        parser = [describe(layout), code_digest(describe(layout))]
+        own_file = package_digest(type(layout).__module__)
+        parser = [describe(layout), code_digest(describe(layout)), own_file]
         listing = hashlib.sha256("\n".join(there).encode(errors="replace")).hexdigest()
         key = [parser, listing, self._source(split), training, self.classes, self.exact_names]
         if there:

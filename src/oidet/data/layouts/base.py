@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from oidet.annotations import Annotations, Detections
+from oidet.errors import some
 from oidet.parts import Part
 
 
@@ -21,7 +22,8 @@ class Layout(Part, ABC):
     """Whether the annotations name the photos' files, which may then be found under other names.
     If not, every photo is `<id>.jpg`, and a folder of millions need not be listed."""
     finds_splits = False
-    """Whether the splits `train` and `validation` are looked for, as `dataset=auto` does."""
+    """Whether the default splits, `train` and `validation`, stand for whatever `splits` calls them,
+    such as `valid`. Under `dataset=auto` they always do."""
     looks_for: str | None = None
     """The files that `splits` goes by, in words, for the message that a folder holds no dataset."""
     slack_pixels = 0
@@ -58,7 +60,13 @@ class Layout(Part, ABC):
 
     def advice(self, root: Path, missing: list[Path]) -> list[str]:
         """Lines to add to the message about missing files."""
-        return []
+        splits = self.splits(root)
+        if not splits:
+            return []
+        return [
+            f"The splits here are {some(splits)}. dataset=auto picks among them, and holds photos "
+            "out for validation if there is no split for it."
+        ]
 
     def extra_metrics(
         self, root: Path, split: str, truth: Annotations, found: Detections, images: np.ndarray

@@ -11,7 +11,6 @@ from oidet.annotations import Annotations, Detections
 from oidet.data.layouts.base import Layout
 from oidet.data.layouts.coco_json import instance_files, photos_beside, read_instances
 from oidet.data.layouts.lvis import labelled_like_lvis, labels_for_coco, read_lvis
-from oidet.errors import some
 from oidet.scoring.coco import coco_result
 
 
@@ -46,11 +45,6 @@ class COCO(Layout):
 
     def for_auto(self) -> Self:
         return replace(self, placeholders=False)
-
-    def advice(self, root: Path, missing: list[Path]) -> list[str]:
-        if splits := self.splits(root):
-            return [f"The splits here are {some(splits)}. dataset=auto picks among them."]
-        return []
 
     def extra_metrics(
         self, root: Path, split: str, truth: Annotations, found: Detections, images: np.ndarray

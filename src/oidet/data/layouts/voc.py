@@ -28,7 +28,7 @@ from oidet.data.folders import (
 )
 from oidet.data.image_names import SUFFIXES, without_suffix
 from oidet.data.layouts.base import Layout
-from oidet.errors import InputError, some
+from oidet.errors import InputError
 from oidet.problem import LEFT_OUT, UNLABELLED, Problem, nothing_usable
 from oidet.tables.text_files import read_lines
 
@@ -91,15 +91,6 @@ class VOC(Layout):
         # The official lists of one class are named like `dog_train`.
         lists = [s for s in lists if s.rpartition("_")[2] not in lists or "_" not in s]
         return lists or list(by_split(found))
-
-    def advice(self, root: Path, missing: list[Path]) -> list[str]:
-        splits = self.splits(root)
-        if not splits:
-            return []
-        return [
-            f"The splits here are {some(splits)}. dataset=auto picks among them, and holds photos "
-            "out for validation if there is no split for it."
-        ]
 
 
 def _xml_files(root: Path, split: str) -> tuple[dict[str, Path], list[Problem]]:
