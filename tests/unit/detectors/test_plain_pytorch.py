@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import detector, split_of
-from tiny_models import save_backbone
+from tiny_models import save_backbone, save_detector
 from torch import fx, nn
 
 import oidet
@@ -81,6 +81,16 @@ def test_hooks_fire_in_a_librarys_backbone(library, frozen):
     source = save_backbone("dinov2", "vit") if library == "hf" else "timm:test_resnet"
     options = ("recipe=finetune", f"model.backbone={source}", f"model.frozen={frozen}")
     assert silent_layers(detector("faster_rcnn", *options).network) == [[], []]
+
+
+def test_hooks_fire_in_a_detector_from_transformers():
+    network = detector("transformers", f"model.weights={save_detector('detr', 'detr')}").network
+    layers = {x for x in network.modules() if isinstance(x, nn.Conv2d | nn.Linear)}
+    fired = set()
+    for layer in layers:
+        layer.register_forward_hook(lambda layer, *_: fired.add(layer))
+    network.losses(*batch())
+    assert fired == layers
 
 
 def test_a_hook_can_change_a_layers_output():
