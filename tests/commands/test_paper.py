@@ -94,8 +94,8 @@ def test_wandb_groups_the_seeds_of_an_arm_and_tells_arms_apart():
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        ("augmentation=flip,[mosaic,flip]", ["flip", ["mosaic", "flip"]]),
-        ("augmentation=[mosaic,flip] seed=0,1", 2 * [["mosaic", "flip"]]),
+        ("augmentation=flip,[jitter,flip]", ["flip", ["jitter", "flip"]]),
+        ("augmentation=[jitter,flip] seed=0,1", 2 * [["jitter", "flip"]]),
         (
             "experiment=challenge2019_best seed=0,1",
             2 * [[{"name": "jitter", "low": 0.8, "high": 1}, "flip"]],

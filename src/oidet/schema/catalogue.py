@@ -40,10 +40,10 @@ PATHS = described(
 NAME = described(str | int, "a name")
 NAMES = described(list[str | int] | str | int, "a name or a list of names")
 OWN = described(dict, "a _target_ with its arguments")
-TRANSFORM: Any = Literal["flip", "multi_scale", "jitter", "ssd", "mosaic", "copy_paste", "none"]
+TRANSFORM: Any = Literal["flip", "multi_scale", "jitter", "ssd", "copy_paste", "none"]
 AUGMENTATION = described(
     TRANSFORM | dict | list[TRANSFORM | dict],
-    "flip, multi_scale, jitter, ssd, mosaic, copy_paste, none, a _target_, or a list of these",
+    "flip, multi_scale, jitter, ssd, copy_paste, none, a _target_, or a list of these",
 )
 HEAD = described(
     Literal["standard", "probe", "hybrid", "tsd"] | dict,
@@ -236,8 +236,6 @@ SECTIONS["Sampling and augmentation"] = [
     Setting("augmentation.high", number(0.05, 4), 2, "The greatest.", parts=("jitter",)),
     Setting("augmentation.visible", SHARE, 0.25, "A box of which a smaller share is left has no "
             "loss.", parts=("jitter",)),
-    Setting("augmentation.share", SHARE, 0.5, "The share of the pictures that are made of four.",
-            parts=("mosaic",)),
     Setting("augmentation.objects", whole(1, 100), 2, "The most to paste into a picture.",
             parts=("copy_paste",)),
 ]

@@ -198,7 +198,7 @@ def test_a_run_on_merged_data_is_checked_scored_packed_and_made_again(oidet_comm
     assert metrics("again")["validation"] == metrics("run")["validation"]
     oidet_command("eval", "checkpoint=run", "dataset.root=farm", "run_dir=one", "workers=0")
     assert metrics("one")["protocol"] == "voc"
-    assert "cannot follow" in refusal("train", *tiny, "loss=federated", "augmentation=mosaic")
+    assert "cannot follow" in refusal("train", *tiny, "loss=federated", "augmentation=copy_paste")
     assert "another loss" in refusal("train", *tiny, "loss=seesaw", "method=incomplete_labels")
     oidet_command("train", *tiny, "loss=federated", "run_dir=few")
     assert "sampled_classes: 0" in Path("few/config.yaml").read_text()

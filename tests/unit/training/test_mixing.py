@@ -1,14 +1,12 @@
 """Augmentations that draw other photos."""
 
 import numpy as np
-import pytest
 from helpers import split_of
 
 import oidet
 from oidet.classes import Classes
 from oidet.training.batches import Pipeline, TrainingBatches
 from oidet.training.transforms.copy_paste import CopyPaste
-from oidet.training.transforms.mosaic import Mosaic
 
 BOX = [0.3, 0.3, 0.6, 0.6]
 CLASSES = [0] * 8 + [1, 2]
@@ -36,8 +34,8 @@ def batches(transform, seed=0, first_step=0, steps=40):
     return [each[i][0] for i in range(len(each))]
 
 
-@pytest.mark.parametrize("transform", [Mosaic(1), CopyPaste()])
-def test_boxes_follow_their_objects_and_all_goes_by_seed_and_step(transform):
+def test_boxes_follow_their_objects_and_all_goes_by_seed_and_step():
+    transform = CopyPaste()
     made, seen = batches(transform), []
     for images, targets, *_ in made:
         covered = np.zeros((100, 100), bool)
@@ -63,4 +61,4 @@ def test_a_users_transform_draws_by_name_and_what_is_checked_narrows():
 
     borrow.needs_photos = True
     assert batches(borrow, steps=1)[0].targets.checked.tolist() == [[False, False, True]]
-    assert any("0001.jpg" in batch.unreadable for batch in batches(Mosaic(1)))
+    assert any("0001.jpg" in batch.unreadable for batch in batches(CopyPaste(20)))
