@@ -116,6 +116,15 @@ def test_runs_of_other_code_are_no_seeds_and_equal_arms_are_pointed_out(oidet_co
     assert "same AP for every class" in oidet_command("compare", "runs/0", "twin", "--resamples=20")
 
 
+def test_seeds_of_a_sweep_that_differ_in_another_setting_are_told_why(oidet_command):
+    for seed in (0, 1):
+        write_run(f"runs/{seed}", 0.5, seed, {"method": "a", "seed": seed}, ema=seed / 2)
+        write_run(f"other/{seed}", 0.6, seed, {"method": "a", "seed": seed})
+    printed = oidet_command("compare", "runs", "other", "--resamples=20")
+    assert "runs/1 is not pooled with runs/0, since they differ in ema." in printed
+    assert printed.count("not pooled") == 1
+
+
 def test_refusals(sweep, refusal):
     write_run("other", 0.5, 0, digest="another")
     assert "different validation data" in refusal("compare", sweep, "other")
@@ -162,6 +171,18 @@ def test_intervals_from_three_seeds_cover_95_percent(by_seed, by_image, by_both)
         found = change(*(Scores(side.mean(axis=1), side @ weights) for side in noise))
         covered.append(found.low < 0 < found.high)
     assert 0.93 < np.mean(covered) < 0.98
+
+
+def test_intervals_cover_a_change_to_the_same_weights_whose_effect_varies_by_seed():
+    """As NorCal's does. Both sides are wrong on the same images, so resampling sees no change."""
+    rng, covered = np.random.default_rng(0), []
+    weights = rng.multinomial(100, np.full(100, 0.01), 300).T / 100
+    for _ in range(1000):
+        before = rng.normal(0, 1, (3, 100))
+        after = before + rng.normal(0, 0.1, (3, 1))
+        found = change(*(Scores(side.mean(axis=1), side @ weights) for side in (before, after)))
+        covered.append(found.low < 0 < found.high)
+    assert np.mean(covered) > 0.93
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,7 @@ def gather(paths: Sequence[Path]) -> tuple[list[Arm], list[str]]:
     for folder in sweeps:
         missing += [f"{_label(job)} has not started" for job in _unstarted(folder, runs)]
     finished = [run for run in runs if run.directory.finished]
+    _explain_split_seeds(finished)
     if not sweeps and len({(run.settings, run.making) for run in finished}) == 1:
         return _named([[run] for run in finished]), missing  # seeds, to be set against each other
     return _named(_pooled(finished)), missing
@@ -200,16 +201,35 @@ def _pooled(runs: Sequence[_Run]) -> list[list[_Run]]:
         first = firsts.setdefault(run.settings, run)
         key = (run.settings, run.making, seen[run.settings, run.making, run.seed])
         if run.making != first.making and key not in groups:
-            ours, theirs = json.loads(run.making), json.loads(first.making)
             log.warning(
                 "%s is not pooled with %s, since they differ in their code or data: %s.",
                 run.directory.path,
                 first.directory.path,
-                some(name for name in ours | theirs if ours.get(name) != theirs.get(name)),
+                _differing(run.making, first.making),
             )
         groups.setdefault(key, []).append(run)
         seen[run.settings, run.making, run.seed] += 1
     return list(groups.values())
+
+
+def _explain_split_seeds(runs: Sequence[_Run]) -> None:
+    """A sweep that was continued with other settings has seeds that only look like repetitions."""
+    firsts: dict[tuple[Path, str], _Run] = {}
+    told = set()
+    for run in (run for run in runs if run.values):
+        swept = _label({key: value for key, value in run.values.items() if key != "seed"})
+        first = firsts.setdefault((run.directory.path.parent, swept), run)
+        if run.settings != first.settings and run.settings not in told:
+            told.add(run.settings)
+            keys = _differing(run.settings, first.settings)
+            paths = (run.directory.path, first.directory.path)
+            log.warning("%s is not pooled with %s, since they differ in %s.", *paths, keys)
+
+
+def _differing(first: str, second: str) -> str:
+    """The keys whose values differ between two JSON objects."""
+    ours, theirs = json.loads(first), json.loads(second)
+    return some(key for key in ours | theirs if ours.get(key) != theirs.get(key))
 
 
 def _named(groups: Sequence[list[_Run]]) -> list[Arm]:

@@ -64,12 +64,15 @@ def change(before: Scores, after: Scores) -> Change:
     value = float(after.measured.mean() - before.measured.mean())
     quantile = (1 + LEVEL) / 2
     differences = after.resampled.mean(axis=0) - before.resampled.mean(axis=0)
-    squared = ndtri(quantile) ** 2 * differences.var(ddof=1)
+    by_photos = differences.var(ddof=1)
+    squared = ndtri(quantile) ** 2 * by_photos
     seeds = np.array([len(before.measured), len(after.measured)])
     covers_seeds = bool(seeds.min() > 1)
     if covers_seeds:
         variances = np.array([side.measured.var(ddof=1) for side in (before, after)]) / seeds
-        excess = variances.sum() - _luck_with_photos(before) - _luck_with_photos(after)
+        # Two sides with the same weights have the same luck, which cancels in the resamples.
+        counted = min(_luck_with_photos(before) + _luck_with_photos(after), by_photos)
+        excess = variances.sum() - counted
         if excess > 0:
             freedom = variances.sum() ** 2 / (variances**2 / (seeds - 1)).sum()  # Welch's
             squared += stdtrit(freedom, quantile) ** 2 * excess
@@ -79,7 +82,7 @@ def change(before: Scores, after: Scores) -> Change:
 
 def _luck_with_photos(scores: Scores) -> float:
     """Equally good seeds still score differently, because each is wrong on other photos. This is
-    what that adds to the variance of their mean. The resamples have counted it already."""
+    what that adds to the variance of their mean. The resamples count it too."""
     apart = scores.resampled - scores.resampled.mean(axis=0)
     return float(apart.var(axis=1, ddof=1).sum() / (len(apart) * (len(apart) - 1)))
 
