@@ -13,6 +13,8 @@ from helpers import ROOT, assert_same_weights, checkpoint, settings, train
 import oidet
 from oidet.config.compose import settings_of
 
+pytestmark = pytest.mark.slow
+
 SHORT = ("trainer.max_steps=2", "trainer.limit_val_batches=1")
 
 

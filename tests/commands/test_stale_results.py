@@ -18,6 +18,8 @@ from oidet.data import photo_digest
 from oidet.detectors.backbones.resnet import Tiny
 from oidet.runs.identity import identity
 
+pytestmark = pytest.mark.slow
+
 SHORT = ("trainer.max_steps=1", "trainer.limit_val_batches=1")
 
 

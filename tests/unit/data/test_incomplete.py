@@ -181,6 +181,7 @@ def test_the_method_is_finetunes_default_where_labels_are_incomplete(words, loss
     assert settings_of("train", ["dataset.root=farm", *words.split()])["loss.name"] == loss
 
 
+@pytest.mark.slow
 def test_a_run_on_merged_data_is_checked_scored_packed_and_made_again(oidet_command, refusal):
     farm(), farm("my other", names="hen, owl, wolf")
     data = "dataset.root=[farm,my other]"

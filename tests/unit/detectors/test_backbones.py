@@ -92,6 +92,7 @@ def test_a_file_of_timms_classifier_loads_whole_or_not_at_all():
         ("model.backbone=timm:test_resnet", "model.backbone_weights=none", "model.frozen=false"),
     ],
 )
+@pytest.mark.slow
 def test_it_trains_resumes_exactly_and_predicts_without_its_source(options, vit, small):
     own = shutil.copytree(vit.removeprefix("hf:"), Path.cwd() / "own")
     options = finetune(f"hf:{own}", *options)

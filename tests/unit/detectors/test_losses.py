@@ -171,6 +171,7 @@ def test_the_marginal_loss_takes_unchecked_classes_for_the_background():
         assert torch.autograd.grad(losses.sum(), logits)[0].isfinite().all()
 
 
+@pytest.mark.slow
 def test_the_background_is_learnt_among_hundreds_of_unchecked_classes():
     """With a weight of 0.9 it is not."""
 

@@ -26,6 +26,8 @@ from oidet.detectors.losses.focal import Focal
 from oidet.detectors.losses.norcal import NorCal
 from oidet.detectors.losses.seesaw import Seesaw
 
+pytestmark = pytest.mark.slow
+
 UNSCORED = "trainer.limit_val_batches=0"
 CLASSIFIER = {f"network.roi_heads.box_predictor.cls_score.{x}" for x in ("weight", "bias")}
 
